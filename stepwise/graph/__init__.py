@@ -1,0 +1,1 @@
+"""The wrapper: the only code that knows LangGraph's internals."""

@@ -1,0 +1,1 @@
+"""The dependency DAG and its critical path. No I/O."""

@@ -1,0 +1,1 @@
+"""Analyses of traces, and their renderers."""

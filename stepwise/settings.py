@@ -1,0 +1,127 @@
+"""Settings: arguments first, then `STEPWISE_*` variables, then `stepwise.toml` in the current folder."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+
+from stepwise.errors import StepwiseError
+
+FILE = Path("stepwise.toml")
+MAX_FILE_BYTES = 1_000_000
+PREFIX = "STEPWISE_"
+MODES = ("off", "observe", "on")
+SWITCHES = ("call_ahead", "merge", "early_steps", "early_tools", "speculate")
+
+Names = Annotated[tuple[str, ...], NoDecode]
+
+
+class Settings(BaseSettings):
+    """Every option of `wrap`. `docs/settings.md` describes them."""
+
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", frozen=True)
+
+    version: Literal[1] = 1
+    mode: Literal["on", "observe", "off"] = "on"
+    strict: bool = False
+
+    call_ahead: bool = True
+    merge: bool = True
+    early_steps: bool = True
+    early_tools: bool = True
+    speculate: bool = False
+
+    gates: Names = ()
+    read_only: Names = ()
+    harmless: Names = ()
+
+    max_calls_per_host: int = Field(32, ge=1)
+    scout_budget_ms: float = Field(250, gt=0)
+    waste_share: float = Field(0.25, ge=0, le=1)
+    waste_calls_per_run: int = Field(8, ge=0)
+    waste_tokens_per_run: int = Field(100_000, ge=0)
+
+    home: Path = Field(default_factory=lambda: platformdirs.user_data_path("stepwise"))
+    store_traces: bool = True
+    store_max_mb: float = Field(200, gt=0)
+    store_content: bool = False
+
+    @field_validator("gates", "read_only", "harmless", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+    @field_validator("home")
+    @classmethod
+    def _anchor(cls, value: Path) -> Path:
+        """A later change of folder must not move the store."""
+        return value.expanduser().absolute()
+
+    def stricter(self, other: Settings) -> Settings:
+        """These settings, allowing only what `other` allows too."""
+        if other == self:
+            return self
+        update: dict[str, Any] = {name: getattr(self, name) and getattr(other, name) for name in SWITCHES}
+        update["mode"] = min(self.mode, other.mode, key=MODES.index)
+        update["strict"] = self.strict or other.strict
+        update["store_content"] = self.store_content and other.store_content
+        update["max_calls_per_host"] = min(self.max_calls_per_host, other.max_calls_per_host)
+        # These state facts about code, which hold whoever runs it.
+        for name in ("gates", "read_only", "harmless"):
+            update[name] = tuple(dict.fromkeys(getattr(self, name) + getattr(other, name)))
+        return self.model_copy(update=update)
+
+
+def load(**arguments: Any) -> Settings:
+    """The settings in force, or one error that lists every problem and where it was set."""
+    for variable in os.environ:
+        name = variable.removeprefix(PREFIX).lower()
+        if variable.startswith(PREFIX) and name not in Settings.model_fields and (near := _nearest(name)):
+            # The environment is shared with other programs, so only a near miss is ours to refuse.
+            raise StepwiseError(f"{variable} is not a setting. Did you mean {PREFIX}{near.upper()}?")
+    layers = {
+        f"in {FILE}": _read_file(),
+        f"in the {PREFIX}* variables": EnvSettingsSource(Settings)(),
+        "in the arguments": arguments,
+    }
+    try:
+        return Settings.model_validate({name: value for layer in layers.values() for name, value in layer.items()})
+    except ValidationError as error:
+        problems = [_problem(dict(problem), layers) for problem in error.errors()]
+        raise StepwiseError(" ".join(problems)) from None  # the cause would print the values, keys included
+
+
+def _read_file() -> dict[str, Any]:
+    try:
+        if FILE.stat().st_size > MAX_FILE_BYTES:
+            raise StepwiseError(f"{FILE} is over the limit of {MAX_FILE_BYTES:,} bytes. Shorten it.")
+        return tomllib.loads(FILE.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except UnicodeDecodeError as error:
+        raise StepwiseError(f"{FILE} is not UTF-8 text. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise StepwiseError(f"{FILE} is not valid TOML: {error}. Correct it or remove the file.") from error
+    except OSError as error:
+        raise StepwiseError(f"{FILE} cannot be read: {error.strerror}. Make it a readable file.") from error
+
+
+def _nearest(name: str) -> str | None:
+    return next(iter(difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.7)), None)
+
+
+def _problem(problem: dict[str, Any], layers: dict[str, dict[str, Any]]) -> str:
+    name = str(problem["loc"][0])
+    where = next((place for place, layer in reversed(layers.items()) if name in layer), "")
+    path = ".".join(map(str, problem["loc"]))
+    if problem["type"] != "extra_forbidden":
+        return f"Setting {path!r} {where}: {problem['msg']}."
+    near = _nearest(name) if path == name else None
+    return f"Unknown setting {path!r} {where}. " + (f"Did you mean {near!r}?" if near else "Remove it.")

@@ -1,0 +1,90 @@
+"""What a trace holds. Times are milliseconds since the run began.
+
+A call has two intervals, which are the same unless it went early or was merged:
+
+    start_ms ├────────── the work ──────────┤ end_ms
+                          asked_ms ├─ wait ─┤ got_ms      the real run
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Kind = Literal["step", "model", "embedding", "retrieval", "tool", "http", "function"]
+How = Literal["direct", "early", "merged", "wasted"]
+Status = Literal["ok", "paused", "error", "cancelled"]
+
+
+@dataclass(slots=True)
+class Needs:
+    """What a call must wait for, as the scout found. A call without this waits for the real run."""
+
+    after: list[int] = field(default_factory=list)  # the calls whose work must have ended
+    since: int | None = None  # the step or call that the real run must have reached (its `asked_ms`)
+
+
+@dataclass(slots=True)
+class Span:
+    """A step or a call. A subgraph's steps, and the calls inside a tool or retriever, are its children."""
+
+    id: int
+    parent: int | None
+    kind: Kind
+    name: str
+    start_ms: float
+    end_ms: float
+    asked_ms: float | None  # None for a call that the real run never asked for
+    got_ms: float | None
+    how: How = "direct"
+    guessed: bool = False  # sent on a guess, under `speculate`
+    status: Status = "ok"
+    error: str | None = None  # the exception's class name; its text may hold a credential
+    site: str | None = None  # the user's file:line
+    needs: Needs | None = None
+    needs_guessing: Needs | None = None  # the same under `speculate`
+    network_ms: float | None = None
+    connect_ms: float | None = None
+    queue_ms: float = 0.0  # waited just before `start_ms`, for a worker or a rate limiter
+    first_token_ms: float | None = None  # since `start_ms`; None unless streamed
+    retries: int = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    provider: str | None = None
+    host: str | None = None
+    content: dict[str, Any] | None = None  # "input" and "output", only under `store_content`
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """One optimisation, applied or declined."""
+
+    code: str
+    applied: bool
+    step: str
+    reason: str
+    site: str | None = None
+    fix: str | None = None  # a line to paste
+
+
+@dataclass(slots=True)
+class Trace:
+    """One invocation of a graph, until it returns, pauses or fails."""
+
+    id: str
+    graph: str
+    started_at: float  # seconds since the epoch
+    mode: str
+    total_ms: float = 0.0
+    status: Status = "ok"
+    error: str | None = None
+    speculate: bool = False
+    latency: str = "interactive"
+    tenant: str | None = None
+    thread: str | None = None  # a digest of the checkpointer's thread id; links a pause to its resumption
+    resumed: bool = False
+    scout_ms: float = 0.0  # CPU time
+    dropped_spans: int = 0
+    spans: list[Span] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
