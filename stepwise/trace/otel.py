@@ -1,0 +1,169 @@
+"""Mirrors a run into the app's OpenTelemetry provider, under the GenAI names.
+
+A span starts on the run's thread, because the user's own spans need it as their parent. It ends on a worker,
+with its true end time, because ending a span may call an exporter that blocks.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from stepwise.trace.model import Span, Trace
+from stepwise.trace.worker import Worker
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span as Mirrored
+    from opentelemetry.trace import Tracer
+
+MAX_WAITING_SPANS = 2048
+SETTLE_S = 0.025
+STALLED_REST_S = 60.0
+
+# The conventions' constants are deprecated in the Python package, so the strings are ours.
+_OPERATIONS = {
+    "model": ("chat", "gen_ai.request.model"),
+    "embedding": ("embeddings", "gen_ai.request.model"),
+    "retrieval": ("retrieval", "gen_ai.data_source.id"),
+    "tool": ("execute_tool", "gen_ai.tool.name"),
+}
+_CLIENTS = ("model", "embedding", "http")
+
+
+def _end(batch: list[tuple[Mirrored, int]]) -> None:
+    fault = None
+    for mirrored, end_ns in batch:
+        try:
+            mirrored.end(end_ns)
+        except Exception as error:
+            fault = error
+    if fault:
+        raise fault
+
+
+exporter = Worker("span exporter", _end, limit=MAX_WAITING_SPANS)
+
+
+def mirror(trace: Trace) -> Mirror | None:
+    """None unless the app has a tracer provider. An app that never imported the API pays for no import."""
+    if "opentelemetry.trace" not in sys.modules and "OTEL_PYTHON_TRACER_PROVIDER" not in os.environ:
+        return None
+    from opentelemetry import trace as api
+
+    provider = api.get_tracer_provider()
+    if isinstance(provider, api.ProxyTracerProvider | api.NoOpTracerProvider):
+        return None
+    return Mirror(provider.get_tracer("stepwise"), trace)
+
+
+class Mirror:
+    """One run's OpenTelemetry spans. Each starts as late as it can, since a call's parent and start move."""
+
+    _stalled_until = 0.0
+
+    def __init__(self, tracer: Tracer, trace: Trace) -> None:
+        from opentelemetry import context
+        from opentelemetry import trace as api
+
+        self._api, self._context, self._tracer, self._trace = api, context, tracer, trace
+        self._epoch_ns = int(trace.started_at * 1e9)
+        self._lock = threading.RLock()
+        self._started: dict[int, Mirrored] = {}
+        self._root = tracer.start_span(
+            f"invoke_workflow {trace.graph}",
+            start_time=self._epoch_ns,
+            attributes={"gen_ai.operation.name": "invoke_workflow", "gen_ai.workflow.name": trace.graph},
+        )
+
+    def enter(self, span: Span) -> object:
+        return self._context.attach(self._api.set_span_in_context(self._start(span)))
+
+    def leave(self, token: Any) -> None:
+        self._context.detach(token)
+
+    def close(self, span: Span) -> None:
+        self._end(self._start(span), span, _attributes(span), span.end_ms)
+
+    def finish(self) -> None:
+        trace = self._trace
+        attributes = {
+            "stepwise.run.id": trace.id,
+            "stepwise.mode": trace.mode,
+            "stepwise.latency": trace.latency,
+            "stepwise.tenant": trace.tenant,
+            "stepwise.thread": trace.thread,
+            "stepwise.resumed": trace.resumed,
+            "stepwise.scout_ms": trace.scout_ms,
+            "stepwise.dropped_spans": trace.dropped_spans,
+            "stepwise.dropped_exports": exporter.dropped,
+        }
+        self._end(self._root, trace, attributes, trace.total_ms)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Give a prompt exporter a moment, since a script may shut its provider down on the next line."""
+        if asyncio._get_running_loop() or time.monotonic() < Mirror._stalled_until:
+            return
+        if not exporter.flush(SETTLE_S):
+            Mirror._stalled_until = time.monotonic() + STALLED_REST_S
+
+    def _start(self, span: Span) -> Mirrored:
+        with self._lock:
+            if span.id not in self._started:
+                spans = self._trace.spans
+                known = span.parent is not None and 0 < span.parent <= len(spans)
+                parent = self._start(spans[span.parent - 1]) if span.parent and known else self._root
+                operation, key = _OPERATIONS.get(span.kind, ("", f"stepwise.{span.kind}.name"))
+                self._started[span.id] = self._tracer.start_span(
+                    f"{operation} {span.name}" if operation else span.name,
+                    context=self._api.set_span_in_context(parent),
+                    kind=self._api.SpanKind.CLIENT if span.kind in _CLIENTS else self._api.SpanKind.INTERNAL,
+                    start_time=self._ns(span.start_ms),
+                    attributes={key: span.name} | ({"gen_ai.operation.name": operation} if operation else {}),
+                )
+            return self._started[span.id]
+
+    def _end(
+        self, mirrored: Mirrored, record: Span | Trace, attributes: dict[str, Any], at_ms: float
+    ) -> None:
+        if not mirrored.is_recording():
+            return
+        attributes["stepwise.status"] = record.status
+        if record.status == "error":
+            attributes["error.type"] = record.error or "_OTHER"
+            mirrored.set_status(self._api.StatusCode.ERROR)
+        mirrored.set_attributes({key: value for key, value in attributes.items() if value is not None})
+        exporter.submit((mirrored, self._ns(at_ms)))
+
+    def _ns(self, ms: float) -> int:
+        return self._epoch_ns + int(ms * 1e6)
+
+
+def _attributes(span: Span) -> dict[str, Any]:
+    attributes: dict[str, Any] = {"stepwise.kind": span.kind, "stepwise.site": span.site}
+    for name, value in (span.content or {}).items():
+        attributes[f"stepwise.content.{name}"] = json.dumps(value, ensure_ascii=False)
+    if span.kind == "step":
+        return attributes
+    first_s = None if span.first_token_ms is None else span.first_token_ms / 1000
+    waited_ms = None if span.asked_ms is None or span.got_ms is None else span.got_ms - span.asked_ms
+    return attributes | {
+        "gen_ai.provider.name": span.provider,
+        "gen_ai.response.time_to_first_chunk": first_s,
+        "gen_ai.usage.input_tokens": span.input_tokens,
+        "gen_ai.usage.output_tokens": span.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": span.cached_tokens,
+        "server.address": span.host,
+        "stepwise.how": span.how,
+        "stepwise.guessed": span.guessed,
+        "stepwise.network_ms": span.network_ms,
+        "stepwise.connect_ms": span.connect_ms,
+        "stepwise.queue_ms": span.queue_ms,
+        "stepwise.waited_ms": waited_ms,
+        "stepwise.retries": span.retries,
+    }

@@ -1,0 +1,152 @@
+"""Collects one run's spans. Nothing here does I/O or raises into the run."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from stepwise.errors import warn_once
+from stepwise.settings import Settings
+from stepwise.trace import otel, store
+from stepwise.trace.model import Decision, Kind, Span, Status, Trace
+from stepwise.trace.scrub import environment_secrets, scrub, scrub_label
+
+T = TypeVar("T")
+MAX_SPANS = 100_000
+MAX_DECISIONS = 200
+
+_listeners: dict[object, list[Trace]] = {}
+
+
+@contextmanager
+def listen() -> Iterator[list[Trace]]:
+    """Collect every trace that finishes in this process, on any thread, until the block ends."""
+    key = object()
+    _listeners[key] = []
+    try:
+        yield _listeners[key]
+    finally:
+        del _listeners[key]
+
+
+class Recorder:
+    """One invocation's trace. Callers fill in a span's fields between `open` and `close`."""
+
+    def __init__(self, graph_name: str, settings: Settings) -> None:
+        # Not `random`, whose sequence belongs to the user.
+        run_id = os.urandom(8).hex()
+        self.trace = Trace(run_id, graph_name, time.time(), settings.mode, speculate=settings.speculate)
+        self._zero = time.perf_counter()
+        self._settings = settings
+        self._lock = threading.RLock()
+        self._count = 0
+        self._open: dict[int, Span] = {}
+        self._clean: dict[int, object] = {}  # by span id, the content that is known to be scrubbed
+        self._decided: set[Decision] = set()
+        self._finished = False
+        self._mirror = _guarded(otel.mirror, self.trace)
+
+    def now(self) -> float:
+        """Milliseconds since the run began."""
+        return (time.perf_counter() - self._zero) * 1000
+
+    def open(self, kind: Kind, name: str, parent: Span | None) -> Span:
+        """A new span. Past the cap, or after `finish`, it is still usable but goes nowhere."""
+        now = (time.perf_counter() - self._zero) * 1000
+        if kind != "step":
+            name = _guarded(self._label, name) or kind
+        with self._lock:
+            self._count += 1
+            span = Span(self._count, parent.id if parent else None, kind, name, now, now, now, None)
+            if self._finished:
+                return span
+            if span.id > MAX_SPANS:
+                self.trace.dropped_spans += 1
+            else:
+                self.trace.spans.append(span)
+                self._open[span.id] = span
+        return span
+
+    def enter(self, span: Span) -> object:
+        """Make the span current, so that the user's own spans nest under it. Give the result to `leave`."""
+        if self._mirror is None or span.id not in self._open:
+            return None
+        return _guarded(self._mirror.enter, span)
+
+    def leave(self, token: object) -> None:
+        if token is not None and self._mirror is not None:
+            _guarded(self._mirror.leave, token)
+
+    def close(self, span: Span) -> None:
+        """Export a span whose fields are final. Closing it again does nothing."""
+        if self._open.pop(span.id, None) is None:
+            return
+        if span.content is not None or span.host is not None:
+            _guarded(self._scrub, span)
+        if self._mirror is not None:
+            _guarded(self._mirror.close, span)
+
+    def decide(self, decision: Decision) -> None:
+        with self._lock:
+            if self._finished or decision in self._decided or len(self._decided) >= MAX_DECISIONS:
+                return
+            self._decided.add(decision)
+            _guarded(self._keep, decision)
+
+    def finish(self, status: Status, error: str | None = None) -> None:
+        """End the run and hand its trace over. Only the first call counts."""
+        with self._lock:
+            if self._finished:
+                return
+            self._finished = True
+        self.trace.total_ms, self.trace.status, self.trace.error = self.now(), status, error
+        for span in reversed(self._open.copy().values()):
+            self._cancel(span)
+        for span in self.trace.spans:
+            if span.content is not None and span.content is not self._clean.get(span.id):
+                _guarded(self._scrub, span)
+        for heard in _listeners.copy().values():
+            heard.append(self.trace)
+        if self._mirror is not None:
+            _guarded(self._mirror.finish)
+        _guarded(store.save, self.trace, self._settings)
+
+    def _cancel(self, span: Span) -> None:
+        span.status = "cancelled"
+        if span.end_ms <= span.start_ms:
+            span.end_ms = self.trace.total_ms
+        if span.asked_ms is not None and span.got_ms is None:
+            span.got_ms = self.trace.total_ms
+        self.close(span)
+
+    @cached_property
+    def _secrets(self) -> tuple[str, ...]:
+        return environment_secrets()
+
+    def _label(self, text: str) -> str:
+        return scrub_label(text, self._secrets)
+
+    def _keep(self, decision: Decision) -> None:
+        """A reason or a fix may quote the user's source, keys included."""
+        fix = decision.fix and self._label(decision.fix)
+        self.trace.decisions.append(replace(decision, reason=self._label(decision.reason), fix=fix))
+
+    def _scrub(self, span: Span) -> None:
+        content, span.content = span.content, None  # a fault below must lose the content, not leak it
+        span.host = span.host and span.host.rpartition("@")[2]
+        if content is not None and self._settings.store_content:
+            self._clean[span.id] = span.content = scrub(content, self._secrets)
+
+
+def _guarded(action: Callable[..., T], *arguments: Any) -> T | None:
+    try:
+        return action(*arguments)
+    except Exception as error:
+        warn_once("tracing fault", f"Tracing failed ({type(error).__name__}), so traces may be incomplete.")
+        return None

@@ -1,0 +1,82 @@
+"""Removes credentials from text that is about to enter a trace.
+
+A credential is known by its shape, by its place (a URL, a header, a field named like one), or by being the
+value of an environment variable named like one. A password in plain prose is none of these.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import lru_cache
+from typing import Any
+
+MASK = "[redacted]"
+MAX_TEXT = 50_000
+MAX_ITEMS = 1_000
+MAX_DEPTH = 20
+_MIN_SECRET = 8  # shorter values, such as "true", would mask ordinary words
+_OVERLAP = 8_000  # read past the cut, so that no credential is halved and missed
+
+_WORDS = r"api[_-]?key|access[_-]?key|private[_-]?key|secret|token|password|passwd|credentials?|authorization"
+_FIELD = re.compile(rf"(?i)(?:{_WORDS}|secret[_-]?key|cookie)$")
+_VARIABLE = re.compile(rf"(?i)(?:{_WORDS})(?:_|$)|(?:^|_)(?:keys?|pass|pat|dsn)(?:_|$)|_pwd$")
+_SHAPES = re.compile(
+    r"\b(?:sk|pk|rk|xai|pplx|tvly|nvapi|glpat|xox[a-z])-[\w-]{16,}"
+    r"|\b(?:[spr]k_(?:live|test)|gh[pousr]|github_pat|gsk|hf|lsv2|pcsk|r8|npm)_\w{16,}"
+    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\bAIza[\w-]{30,}|\bya29\.[\w.-]{20,}"
+    r"|(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]{0,20}-----|\Z)"
+)
+# In each, the first group is kept and the rest is masked.
+_PLACES = [
+    re.compile(r"(://)[^\s/\"'?#]{1,512}(?=@)"),
+    re.compile(rf"(?i)([?&][\w.-]{{0,40}}(?:{_WORDS}|key|sig|signature|auth|pwd|appid)=)[^\s&#\"']+"),
+    re.compile(r"\b([Bb]earer +|Basic +)(?=[\w.~+/-]{0,64}[\d=_]|[\w.~+/-]{24})[\w.~+/=-]{8,}"),
+    re.compile(rf"(?i)((?:{_WORDS})\\?[\"']? ?[:=] ?\\?[\"'])[^\"'\\\n]+"),
+    re.compile(rf"(?i)((?:{_WORDS})(?:=|: ?))[\w.~+/=-]{{8,}}"),
+]
+
+
+def environment_secrets() -> tuple[str, ...]:
+    """Longest first, so that a secret which contains another is masked whole."""
+    values = {os.environ.get(name, "") for name in list(os.environ) if _names_a_secret(name)}
+    return tuple(sorted((value for value in values if len(value) >= _MIN_SECRET), key=len, reverse=True))
+
+
+@lru_cache(maxsize=2048)
+def _names_a_secret(variable: str) -> bool:
+    return bool(_VARIABLE.search(variable))
+
+
+def scrub_text(text: str, secrets: tuple[str, ...]) -> str:
+    """The text with credentials masked, cut to `MAX_TEXT` characters."""
+    kept = text[: MAX_TEXT + _OVERLAP]
+    for secret in secrets:
+        kept = kept.replace(secret, MASK)
+    kept = _SHAPES.sub(MASK, kept)
+    for place in _PLACES:
+        kept = place.sub(rf"\1{MASK}", kept)
+    if len(text) > MAX_TEXT:
+        kept = f"{kept[:MAX_TEXT]}[cut from {len(text):,} characters]"
+    return kept.encode(errors="replace").decode()  # JSON cannot hold a lone surrogate
+
+
+scrub_label = lru_cache(maxsize=1024)(scrub_text)  # names and reasons repeat in every run
+
+
+def scrub(value: Any, secrets: tuple[str, ...], depth: int = 0) -> Any:
+    """A bounded copy of a JSON value, with credentials masked."""
+    if isinstance(value, str):
+        return scrub_text(value, secrets)
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    if depth >= MAX_DEPTH or not isinstance(value, dict | list | tuple):
+        return f"[{type(value).__name__}]"
+    cut = f"[cut from {len(value):,} items]" if len(value) > MAX_ITEMS else None
+    if not isinstance(value, dict):
+        return [scrub(item, secrets, depth + 1) for item in value[:MAX_ITEMS]] + ([cut] if cut else [])
+    return {
+        scrub_text(str(key), secrets): MASK if _FIELD.search(str(key)) else scrub(item, secrets, depth + 1)
+        for key, item in list(value.items())[:MAX_ITEMS]
+    } | ({cut: None} if cut else {})
