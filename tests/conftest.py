@@ -1,0 +1,53 @@
+"""Every test runs strictly, in a home of its own, and can reach nothing but loopback."""
+
+import os
+import sys
+from functools import partial
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support.harness")
+
+WAYS = ["invoke", "ainvoke", "stream", "astream"]
+FOREIGN = ("STEPWISE_", "LANGSMITH_", "LANGCHAIN_", "OPENAI_", "ANTHROPIC_", "GOOGLE_", "AWS_", "OTEL_")
+
+# Test modules build their clients on import, which is before any fixture.
+for name in list(os.environ):
+    if name.startswith(FOREIGN) or name.lower().endswith("_proxy"):
+        del os.environ[name]
+os.environ |= {
+    "ANONYMIZED_TELEMETRY": "False",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "LANGSMITH_TRACING": "false",
+}
+
+
+def refuse_other_hosts(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] not in ("127.0.0.1", b"127.0.0.1", "localhost", None):
+        raise PermissionError(f"A test tried to reach {arguments[0]}.")
+
+
+sys.addaudithook(refuse_other_hosts)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("STEPWISE_HOME", str(folder))
+    monkeypatch.setenv("STEPWISE_STRICT", "1")
+    return folder
+
+
+@pytest.fixture(params=WAYS)
+def way(request):
+    return request.param
+
+
+@pytest.fixture
+def same(way):
+    """`compare`, under each way. A test narrows the ways by parametrising `way`."""
+    from tests.support.harness import compare
+
+    return partial(compare, way)

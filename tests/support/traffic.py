@@ -1,0 +1,133 @@
+"""The stand-in's log of one run, and the controls over when it answers.
+
+A request is named by its label: the first word of its first message, query or note. Order is kept
+on a logical clock, so that a slow machine cannot turn a right result into a wrong one.
+"""
+
+import itertools
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+PATIENCE_S = 4  # only a failing test waits this long
+LINGER_S = 0.08  # room for a call that should not go early to do so
+POLL_S = 0.02
+
+
+@dataclass
+class Request:
+    kind: str  # model, embed, read or write
+    label: str
+    key: str = field(repr=False)  # all that the provider could tell two requests apart by
+    status: int = 200
+    leg: int = 0  # how many times the run had been resumed
+    arrived: int = 0
+    answered: float = float("inf")
+    abandoned: bool = False
+
+
+@dataclass
+class Meeting:
+    wanted: Counter
+    present: Counter = field(default_factory=Counter)
+    met: bool = False
+    given_up: bool = False
+
+
+def groups(spec):
+    """The lists of labels in "a b" or in ["a b", "c d"]."""
+    return [group.split() for group in ([spec] if isinstance(spec, str) else spec)]
+
+
+class Traffic:
+    """
+    together     groups of labels, each held until all of it is in flight at once;
+                 "a:end" is the moment before the last events of a's stream
+    linger       labels that are held briefly
+    hold         labels that are held until their client hangs up
+    failures     for each label, the statuses of its first requests
+    one_slot     serve one request at a time, in order of arrival
+    refuse_over  answer 429 beyond this many in flight
+    lag_s        a delay that the server's own timing leaves out; None sends no timing
+    """
+
+    def __init__(
+        self, *, together=(), linger="", hold="", failures=None, one_slot=False, refuse_over=None, lag_s=0
+    ):
+        self.meetings = [Meeting(Counter(group)) for group in groups(together)]
+        self.linger, self.hold = linger.split(), hold.split()
+        self.failures = {label: list(statuses) for label, statuses in (failures or {}).items()}
+        self.one_slot, self.refuse_over, self.lag_s = one_slot, refuse_over, lag_s
+        self.log, self.flying, self.notes = [], [], []
+        self.peak = self.leg = 0
+        self.closed = False
+        self.clock = itertools.count(1)
+        self.changed = threading.Condition()
+
+    def serve(self, request, hung_up):
+        """Return when the request may be answered, with its status set."""
+        with self.changed:
+            self._admit(request)
+            if request.status == 200:
+                self.meet(request.label)
+                if request.label in self.hold:
+                    self.wait(hung_up, 2 * PATIENCE_S)
+                if self.one_slot:
+                    self.wait(lambda: self.flying[0] is request)
+                if request.label in self.linger:
+                    self.wait(lambda: False, LINGER_S)
+            request.abandoned = hung_up()
+            request.answered = next(self.clock)
+            self.flying.remove(request)
+            self.changed.notify_all()
+
+    def _admit(self, request):
+        request.arrived, request.leg = next(self.clock), self.leg
+        if self.refuse_over is not None and len(self.flying) >= self.refuse_over:
+            request.status = 429
+        elif self.failures.get(request.label):
+            request.status = self.failures[request.label].pop(0)
+        elif request.label == "broken":
+            request.status = 400
+        self.log.append(request)
+        self.flying.append(request)
+        self.peak = max(self.peak, len(self.flying))
+        self.changed.notify_all()
+
+    def meet(self, label):
+        with self.changed:
+            open_ = [m for m in self.meetings if label in m.wanted and not (m.met or m.given_up)]
+            for meeting in open_:
+                meeting.present[label] += 1
+                meeting.met = meeting.present >= meeting.wanted
+            self.changed.notify_all()
+            self.wait(lambda: all(m.met or m.given_up for m in open_))
+            for meeting in open_:
+                meeting.given_up = not meeting.met
+
+    def wait(self, ready, limit_s=None):
+        """Whether `ready` came true. It is polled, as a hang-up sends no notice."""
+        deadline = time.monotonic() + (limit_s or PATIENCE_S)
+        with self.changed:
+            while not (done := ready()) and not self.closed and time.monotonic() < deadline:
+                self.changed.wait(POLL_S)
+            return done
+
+    def close(self):
+        with self.changed:
+            self.closed = True
+            self.changed.notify_all()
+
+    def labels(self, kind=None):
+        """In order of arrival."""
+        return [request.label for request in self.log if kind in (None, request.kind)]
+
+    def keys(self, *kinds):
+        return Counter((r.label, r.leg, r.key) for r in self.log if r.kind in kinds and r.status != 429)
+
+    def in_turn(self, labels):
+        """Whether each arrived after the one before was answered. A repeated label is its next request."""
+        left = list(self.log)
+        found = [left.pop([r.label for r in left].index(label)) for label in labels]
+        return all(one.answered < other.arrived for one, other in itertools.pairwise(found))
