@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,8 +67,8 @@ def _write(batch: list[tuple[Trace, Settings]]) -> None:
             groups.setdefault((settings.home, cap), []).append(data)
     for (home, cap), runs in groups.items():
         try:
-            for data in _joined(runs, min(FILE_BYTES, cap // 8)):
-                _append(home, data, cap)
+            for chunk in _joined(runs, _room(cap)):
+                _append(home, chunk, cap)
         except OSError as error:
             _current.pop(home, None)  # it may end in half a line
             warn_once(
@@ -79,6 +79,11 @@ def _write(batch: list[tuple[Trace, Settings]]) -> None:
 
 
 writer = Worker("trace store", _write, limit=MAX_WAITING_SPANS)
+
+
+def _room(cap: int) -> int:
+    """The size of one file: a small share of the cap, since pruning removes whole files."""
+    return min(FILE_BYTES, cap // 8)
 
 
 def _joined(runs: list[bytes], limit: int) -> Iterator[bytearray]:
@@ -92,7 +97,7 @@ def _joined(runs: list[bytes], limit: int) -> Iterator[bytearray]:
 
 
 def _append(home: Path, data: bytearray, cap: int) -> None:
-    room = min(FILE_BYTES, cap // 8)
+    room = _room(cap)
     file = _current.get(home)
     if file is None or file.pid != os.getpid() or file.size + len(data) > room or not file.path.exists():
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -176,11 +181,15 @@ def latest(home: Path) -> Trace:
     return find(home).trace
 
 
-def paused_before(home: Path, trace: Trace) -> Trace | None:
+def find_paused(home: Path, trace: Trace) -> Trace | None:
     """The paused run that this one resumes, if it is still stored."""
+    return paused_before(trace, runs(home, mentioning=trace.thread or ""))
+
+
+def paused_before(trace: Trace, among: Iterable[Loaded]) -> Trace | None:
     if not trace.resumed or not trace.thread:
         return None
-    same = (loaded.trace for loaded in runs(home, mentioning=trace.thread))
-    earlier = (run for run in same if run.thread == trace.thread and run.started_at < trace.started_at)
+    same = (loaded.trace for loaded in among if loaded.trace.thread == trace.thread)
+    earlier = (run for run in same if run.started_at < trace.started_at)
     last = max(earlier, key=lambda run: run.started_at, default=None)
     return last if last and last.status == "paused" else None

@@ -1,0 +1,84 @@
+"""The commands and their help. Each imports its work when it is called, so that `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="See where a LangGraph run's time went, and run its independent work at once.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # its tracebacks can print local variables, keys included
+    rich_markup_mode=None,
+)
+
+Target = Annotated[
+    str, typer.Argument(metavar="MODULE:GRAPH", help="Such as myapp.agent:graph or path/to/agent.py:graph.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+INPUT = typer.Option("--input", metavar="FILE", help="A JSON file with the graph's input.")
+
+
+@app.command()
+def demo() -> None:
+    """Run a support agent plain, then wrapped. Needs no key."""
+    from stepwise.cli.demo.command import demo_command
+
+    raise typer.Exit(demo_command())
+
+
+@app.command()
+def show(
+    run: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[RUN|FILE]", help="A run's id, its start, or a trace file. Default: the latest."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show where a run's time went."""
+    from stepwise.cli.show import show_command
+
+    show_command(run, as_json)
+
+
+@app.command()
+def explain(
+    target: Target, input_file: Annotated[Path | None, INPUT] = None, as_json: AsJson = False
+) -> None:
+    """Say what would start early, what cannot, and why."""
+    from stepwise.cli.explain import explain_command
+
+    explain_command(target, input_file, as_json)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python file.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to it.")] = None,
+) -> None:
+    """Run a script with every graph that it compiles wrapped."""
+    from stepwise.cli.run import run_command
+
+    run_command(script, arguments or [])
+
+
+@app.command()
+def compare(
+    target: Target,
+    input_file: Annotated[Path, INPUT],
+    as_json: AsJson = False,
+    speculate: Annotated[bool, typer.Option("--speculate", help="Wrap with speculate=True.")] = False,
+    use_async: Annotated[bool, typer.Option("--async", help="Use ainvoke even if no step is async.")] = False,
+) -> None:
+    """Run a graph plain and wrapped, and compare the two.
+
+    Prints both times and any difference in the results, and exits with 1 if there is one.
+
+    The graph really runs twice: its side effects happen twice, and its model calls are billed twice.
+    """
+    from stepwise.cli.compare import compare_command
+
+    raise typer.Exit(compare_command(target, input_file, as_json, speculate=speculate, use_async=use_async))

@@ -1,0 +1,64 @@
+"""One side of `stepwise compare`, in a process of its own.
+
+In a shared process the second run would find imports done, connections open, the app's caches full and its
+fake models advanced, which changes both its time and its result.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from stepwise.cli.loading import describe, load_graph
+from stepwise.cli.outcomes import comparable
+from stepwise.errors import StepwiseError
+from stepwise.trace.recorder import listen
+
+
+def trial(target: str, value: Any, options: dict[str, Any], use_async: bool) -> dict[str, Any]:
+    import stepwise
+
+    graph = stepwise.wrap(load_graph(target), **options)
+    config: Any = {"configurable": {"thread_id": str(uuid.uuid4())}} if graph.checkpointer else None
+    use_async = use_async or _async_only(graph)
+    with listen() as traces:
+        began = time.perf_counter()
+        try:
+            result = asyncio.run(graph.ainvoke(value, config)) if use_async else graph.invoke(value, config)
+        except Exception as error:
+            elapsed, outcome = time.perf_counter() - began, {"error": describe(error)}
+        else:
+            elapsed, outcome = time.perf_counter() - began, {"result": result}
+    return {"ms": elapsed * 1000, "outcome": comparable(outcome), "run": traces[-1].id if traces else None}
+
+
+def _async_only(graph: Any) -> bool:
+    """Decided beforehand, because trying `invoke` first would repeat the side effects up to its failure."""
+    parts = [node.bound for node in graph.nodes.values()]
+    for branches in getattr(getattr(graph, "builder", None), "branches", {}).values():
+        parts += [branch.path for branch in branches.values()]
+    parts += [tool for part in list(parts) for tool in getattr(part, "tools_by_name", {}).values()]
+    for part in parts:
+        coroutine = getattr(part, "afunc", None) or getattr(part, "coroutine", None)
+        if coroutine and not getattr(part, "func", None):
+            return True
+    return any(_async_only(subgraph) for _, subgraph in graph.get_subgraphs())
+
+
+def main(request: Path, reply: Path) -> None:
+    try:
+        answer = trial(**json.loads(request.read_bytes()))
+    except StepwiseError as error:
+        answer = {"refused": str(error)}
+    reply.write_text(json.dumps(answer))
+
+
+if __name__ == "__main__":
+    _, _request, _reply = sys.argv
+    del sys.argv[1:]  # an app may parse them as it is imported
+    main(Path(_request), Path(_reply))

@@ -1,0 +1,36 @@
+"""What a run could have taken, and what it would have taken without us. All of it is estimated by replay."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stepwise.plan.dag import Starts, build, replay
+from stepwise.plan.tree import Tree
+
+
+@dataclass(frozen=True)
+class Timing:
+    floor_ms: float  # every call starts once its needs are met, and none queues
+    critical_path: dict[int, float]  # the floor's milliseconds by span id, in order; 0 is the run's own time
+    plain_ms: float  # every call starts when the real run asks for it
+    on_ms: float | None  # only for a run that was observed
+    speculate_ms: float | None  # the same, with every guess right
+
+
+def timing(tree: Tree) -> Timing:
+    trace, total = tree.trace, tree.root.got
+    observed = trace.mode == "observe"
+
+    def length(starts: Starts) -> float:
+        return replay(build(tree, starts)).total_ms
+
+    floor = replay(build(tree, "guessing" if trace.speculate and not observed else "needs", queues=False))
+    helped = any(span.how in ("early", "merged") for span in trace.spans)
+    on_ms = min(length("needs"), total) if observed else None
+    return Timing(
+        floor_ms=min(floor.total_ms, total),  # rounding aside, it already is
+        critical_path=floor.path,
+        plain_ms=max(length("asked"), total) if helped else total,
+        on_ms=on_ms,
+        speculate_ms=None if on_ms is None else min(length("guessing"), on_ms),
+    )

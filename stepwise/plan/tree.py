@@ -1,0 +1,107 @@
+"""A trace's spans as a tree whose times agree with each other.
+
+Files get damaged, and calls outlive the steps that made them. Every analysis starts here, so that none has
+to doubt a parent or a clock.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from stepwise.trace.model import Span, Trace
+
+MAX_DEPTH = 100
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A span with settled times: asked <= got, start <= end <= got, and all within the parent's work."""
+
+    span: Span
+    asked: float
+    start: float
+    end: float
+    got: float
+    children: list[Node] = field(default_factory=list)  # in the order asked
+
+    @property
+    def work(self) -> float:
+        return self.end - self.start
+
+    def walk(self) -> Iterator[Node]:
+        """This node and all below it, parents first."""
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            stack.extend(reversed(node.children))
+
+
+@dataclass
+class Tree:
+    trace: Trace
+    root: Node  # the run itself, as a step with id 0
+    wasted: list[Node]  # calls that the real run never asked for
+    warnings: list[str]
+
+
+def grow(trace: Trace) -> Tree:
+    total = max(trace.total_ms, 0.0)
+    root = Node(Span(0, None, "step", trace.graph, 0.0, total, 0.0, total), 0.0, 0.0, total, total)
+    tree = Tree(trace, root, [], [])
+    below: defaultdict[int | None, list[Span]] = defaultdict(list)
+    for span in trace.spans:
+        below[span.parent].append(span)
+    placed: set[int] = set()
+    _attach(tree, root, below[None], below, placed)
+    if strays := [span for span in trace.spans if span.id not in placed]:
+        tree.warnings.append(
+            "Some spans have a missing, circular or too deep parent, and are shown at the top."
+        )
+        _attach(tree, root, strays, below, placed)
+    if trace.total_ms < 0 or any(span.end_ms < span.start_ms for span in trace.spans):
+        tree.warnings.append("The clock runs backwards in some spans, which are shown as taking no time.")
+    if trace.dropped_spans:
+        tree.warnings.append(
+            f"The last {trace.dropped_spans:,} spans were not recorded: the run was too long."
+        )
+    return tree
+
+
+def _attach(
+    tree: Tree,
+    parent: Node,
+    spans: list[Span],
+    below: dict[int | None, list[Span]],
+    placed: set[int],
+    depth: int = 0,
+) -> None:
+    for span in spans:
+        if span.id in placed:
+            continue
+        placed.add(span.id)
+        if span.how == "wasted" or span.asked_ms is None:
+            end = max(span.start_ms, span.end_ms)
+            tree.wasted.append(node := Node(span, span.start_ms, span.start_ms, end, end))
+        else:
+            parent.children.append(node := _settled(span, span.asked_ms, parent))
+        if span.id in below and depth < MAX_DEPTH:
+            _attach(tree, node, below[span.id], below, placed, depth + 1)
+    parent.children.sort(key=lambda child: (child.asked, child.span.id))
+
+
+def _settled(span: Span, asked_ms: float, parent: Node) -> Node:
+    asked = min(max(asked_ms, parent.start), parent.end)
+    got = min(max(span.end_ms if span.got_ms is None else span.got_ms, asked), parent.end)
+    start = min(max(span.start_ms, asked if span.how == "direct" else 0.0), got)
+    return Node(span, asked, start, min(max(span.end_ms, start), got), got)
+
+
+def waited(nodes: Iterable[Node]) -> float:
+    """How long the real run was blocked on at least one of these."""
+    total = reached = 0.0
+    for asked, got in sorted((node.asked, node.got) for node in nodes):
+        total += max(0.0, got - max(asked, reached))
+        reached = max(reached, got)
+    return total

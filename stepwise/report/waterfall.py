@@ -1,0 +1,114 @@
+"""The waterfall: a row for each step, with its timings and when its work was done."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from stepwise.report.steps import Step
+from stepwise.report.text import duration, encodable, printable, say
+
+MAX_ROWS = 40
+MAX_NAME = 26
+MAX_BAR = 80
+COLUMN = 8
+
+# In rising order of which is drawn where they overlap.
+_BLANK, _STEP, _TOOL, _MODEL = range(4)
+_GLYPHS, _ASCII_GLYPHS = " ·▒█", " .=#"
+_STYLES = ("", "dim", "yellow", "cyan")
+
+Row = tuple[str, list[Step]]
+
+
+def draw(out: Console, steps: list[Step], total_ms: float) -> None:
+    rows = _folded(steps) if len(steps) > MAX_ROWS else [(_label(step), [step]) for step in steps]
+    rows = [(encodable(out, label), group) for label, group in rows]
+    glyphs = _ASCII_GLYPHS if out.options.ascii_only else _GLYPHS
+    name_width = min(max(9, *(cell_len(label) for label, _ in rows)), MAX_NAME + max(0, out.width - 100))
+    bar_width = min(max(out.width - name_width - 3 * COLUMN - 4, 10), MAX_BAR)
+    columns = "".join(title.rjust(COLUMN) for title in ("model", "network", "tool"))
+    head = f"  {'step (ms)':<{name_width}}{columns}  0{duration(total_ms):>{bar_width - 1}}"
+    out.print(Text(head, style="bold"), soft_wrap=True)
+    for label, group in rows:
+        critical = any(step.critical for step in group)
+        name = Text(_fitted(label, name_width), style="bold" if critical else "")
+        line = Text.assemble("* " if critical else "  ", name, _timings(group), "  ")
+        for cell in _bar(group, total_ms, bar_width):
+            line.append(glyphs[cell], style=_STYLES[cell])
+        line.rstrip()
+        out.print(line, soft_wrap=True)
+    key = f"* critical path  {glyphs[_MODEL]} model  {glyphs[_TOOL]} tool  {glyphs[_STEP]} in the step"
+    unmeasured = any(step.network_ms is None for step in steps)
+    say(out, key + ("  - not measured" if unmeasured else ""), style="dim")
+    if len(steps) > MAX_ROWS:
+        say(out, f"{len(steps):,} steps, folded by name. --json lists each one.", style="dim")
+
+
+def _label(step: Step) -> str:
+    status = "" if step.status == "ok" else f" ({printable(step.status, 12)})"
+    return "  " * min(step.depth, 4) + printable(step.name, 200) + status
+
+
+def _fitted(label: str, width: int) -> str:
+    """Cut from the middle, since a count or a status is at the end."""
+    keep = width - 2
+    shown = label
+    while cell_len(shown) > width:
+        shown = f"{label[: keep // 2]}..{label[len(label) - (keep + 1) // 2 :]}"
+        keep -= 1
+    return shown + " " * (width - cell_len(shown))
+
+
+def _folded(steps: list[Step]) -> list[Row]:
+    """One row for each name. If that is still too many, the quickest share the last row."""
+    groups: dict[str, list[Step]] = {}
+    for step in steps:
+        groups.setdefault(_label(step), []).append(step)
+    slowest = sorted(groups, key=lambda label: -sum(step.work_ms for step in groups[label]))
+    kept = set(slowest if len(groups) <= MAX_ROWS else slowest[: MAX_ROWS // 2])
+    rows = [
+        (label if len(group) == 1 else f"{label} x{len(group):,}", group)
+        for label, group in groups.items()
+        if label in kept
+    ]
+    rest = [step for label, group in groups.items() if label not in kept for step in group]
+    return [*rows, (f"({len(rest):,} quicker steps)", rest)] if rest else rows
+
+
+def _timings(group: list[Step]) -> str:
+    measured = all(step.network_ms is not None for step in group)
+    model = sum(step.model_ms for step in group)
+    network = sum(step.network_ms or 0.0 for step in group)
+    tool = sum(step.tool_ms for step in group)
+    cells = (model, network, tool) if measured else (model + network, None, tool)
+    return "".join(_cell(ms).rjust(COLUMN) for ms in cells)
+
+
+def _cell(ms: float | None) -> str:
+    if ms is None:
+        return "-"
+    return f"{ms:,.0f}" if ms < 999_999 else f"{ms / 1000:.0f}s"
+
+
+def _bar(group: Iterable[Step], total_ms: float, width: int) -> list[int]:
+    cells = [_BLANK] * width
+    scale = width / total_ms if total_ms > 1e-6 else 0.0
+
+    def paint(start_ms: float, end_ms: float, kind: int) -> None:
+        first = min(math.floor(start_ms * scale + 0.5), width - 1)
+        for index in range(first, min(max(math.floor(end_ms * scale + 0.5), first + 1), width)):
+            cells[index] = max(cells[index], kind)
+
+    for step in group:
+        if step.id:
+            paint(step.start_ms, step.end_ms, _STEP)
+        for call in step.calls:
+            # A sliver, such as a retriever collecting a read that went early, would look like real work.
+            if call.end_ms - call.start_ms > 0.05 * step.work_ms / len(step.calls):
+                paint(call.start_ms, call.end_ms, _MODEL if call.kind == "model" else _TOOL)
+    return cells
