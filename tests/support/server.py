@@ -25,12 +25,12 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        traffic, query = self.server.traffic, parse_qs(urlsplit(self.path).query)["q"][0]
+        traffic, query = server.traffic, parse_qs(urlsplit(self.path).query)["q"][0]
         # Notes are read on arrival, so that a read which overtakes a write is seen to be stale.
         self.answer(traffic, "read", query, "", [f"hit 1 for {query}", f"hit 2 for {query}", *traffic.notes])
 
     def do_POST(self):
-        traffic, raw = self.server.traffic, self.rfile.read(int(self.headers["content-length"])).decode()
+        traffic, raw = server.traffic, self.rfile.read(int(self.headers["content-length"])).decode()
         if self.path == "/notes":
             return self.answer(traffic, "write", raw, raw, {"stored": True})
         body = json.loads(raw)
@@ -43,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, traffic, kind, text, body, reply):
         # An AWS signature holds the time, so it is cut off.
         credential = self.headers.get("x-api-key") or self.headers.get("authorization", "").split("/")[0]
-        request = Request(kind, text.split()[0], f"{self.path} {credential} {body}")
+        request = Request(kind, text.split()[0], f"{self.server.url}{self.path} {credential} {body}")
         began = time.perf_counter()
         traffic.serve(request, self.hung_up)
         if request.status != 200:
@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header("openai-processing-ms", str(int((time.perf_counter() - began) * 1000)))
             time.sleep(traffic.lag_s)
         if isinstance(reply, providers.Stream):
-            self.send_stream(reply, lambda: traffic.meet(f"{request.label}:end"))
+            self.send_stream(reply, lambda: traffic.end_stream(request.label))
         else:
             data = json.dumps(reply).encode()
             self.send_header("content-type", "application/json")
@@ -87,6 +87,11 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 128
     traffic = Traffic()
 
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
     def expect(self, **controls):
         """Release whatever is held, and begin a new log under these controls."""
         self.traffic.close()
@@ -98,6 +103,10 @@ class Server(ThreadingHTTPServer):
             super().handle_error(request, client_address)
 
 
-server = Server(("127.0.0.1", 0), Handler)
-threading.Thread(target=server.serve_forever, daemon=True).start()
-URL = f"http://127.0.0.1:{server.server_port}"
+def another_endpoint():
+    """A new address with the same log, so that what stepwise learns of it reaches no other test."""
+    return f"{Server().url}/v1"
+
+
+server = Server()
+URL = server.url

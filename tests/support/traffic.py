@@ -17,7 +17,7 @@ POLL_S = 0.02
 
 @dataclass
 class Request:
-    kind: str  # model, embed, read or write
+    kind: str  # model, embed, read, write, or end: the last events of a stream
     label: str
     key: str = field(repr=False)  # all that the provider could tell two requests apart by
     status: int = 200
@@ -43,7 +43,7 @@ def groups(spec):
 class Traffic:
     """
     together     groups of labels, each held until all of it is in flight at once;
-                 "a:end" is the moment before the last events of a's stream
+                 "a:end" names the last events of a's stream
     linger       labels that are held briefly
     hold         labels that are held until their client hangs up
     failures     for each label, the statuses of its first requests
@@ -68,9 +68,8 @@ class Traffic:
     def serve(self, request, hung_up):
         """Return when the request may be answered, with its status set."""
         with self.changed:
-            self._admit(request)
-            if request.status == 200:
-                self.meet(request.label)
+            if self._admit(request):
+                self._meet(request.label)
                 if request.label in self.hold:
                     self.wait(hung_up, 2 * PATIENCE_S)
                 if self.one_slot:
@@ -82,9 +81,16 @@ class Traffic:
             self.flying.remove(request)
             self.changed.notify_all()
 
+    def end_stream(self, label):
+        """The end of a stream is logged like a request, but only where a control names it."""
+        label += ":end"
+        if label in self.linger or any(label in meeting.wanted for meeting in self.meetings):
+            self.serve(Request("end", label, ""), lambda: False)
+
     def _admit(self, request):
         request.arrived, request.leg = next(self.clock), self.leg
-        if self.refuse_over is not None and len(self.flying) >= self.refuse_over:
+        full = self.refuse_over is not None and len(self.flying) >= self.refuse_over
+        if full:
             request.status = 429
         elif self.failures.get(request.label):
             request.status = self.failures[request.label].pop(0)
@@ -94,8 +100,9 @@ class Traffic:
         self.flying.append(request)
         self.peak = max(self.peak, len(self.flying))
         self.changed.notify_all()
+        return not full
 
-    def meet(self, label):
+    def _meet(self, label):
         with self.changed:
             open_ = [m for m in self.meetings if label in m.wanted and not (m.met or m.given_up)]
             for meeting in open_:

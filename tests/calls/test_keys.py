@@ -1,0 +1,70 @@
+"""An early answer is taken only for the very same request."""
+
+import pytest
+from langchain_core.messages import HumanMessage
+
+import stepwise
+from tests.support.harness import two_ways
+from tests.support.server import another_endpoint
+from tests.support.steps import Library, Plan, Verdict, ask, chat, llm, row, say
+
+PROMPT = [HumanMessage("b why", id="first")]
+
+
+def swapped(foreseen, real):
+    """A graph whose second request changes behind the scout's back."""
+
+    def build():
+        chosen = list(foreseen)
+
+        @stepwise.harmless
+        def swap():
+            chosen[:] = real
+
+        return row(say("a"), lambda s: swap(), lambda s: {"b": repr(chosen[0].invoke(chosen[1]))})
+
+    return build
+
+
+@two_ways
+@pytest.mark.parametrize(
+    ("foreseen", "real"),
+    [
+        pytest.param(llm, chat(model="other"), id="model"),
+        pytest.param(llm, chat(api_key="other-key"), id="credentials"),
+        pytest.param(llm, chat(base_url=another_endpoint()), id="endpoint"),
+        pytest.param(llm, chat(temperature=0.3), id="parameter"),
+        pytest.param(llm, llm.bind(stop=["."]), id="stop"),
+        pytest.param(llm.bind(seed=1), llm.bind(seed=True), id="equal_but_of_another_type"),
+        pytest.param(llm.bind_tools([Plan]), llm.bind_tools([Plan, Verdict]), id="tools"),
+        pytest.param(llm.with_structured_output(Plan), llm.with_structured_output(Verdict), id="schema"),
+    ],
+)
+def test_a_request_that_differs_is_sent_again(same, foreseen, real):
+    same(swapped([foreseen, PROMPT], [real, PROMPT]), together="a b", extra=1)
+
+
+@two_ways
+@pytest.mark.parametrize(
+    "prompt", [[("system", "b why")], [HumanMessage("b why", name="ada")]], ids=["role", "name"]
+)
+def test_a_message_that_differs_is_sent_again(same, prompt):
+    same(swapped([llm, PROMPT], [llm, prompt]), together="a b", extra=1)
+
+
+@two_ways
+def test_equal_requests_built_differently_have_one_key(same):
+    foreseen = [chat().bind(seed=1, top_p=0.5), PROMPT]
+    real = [chat().bind(top_p=0.5).bind(seed=1), [HumanMessage("b why", id="second")]]
+    same(swapped(foreseen, real), together="a b")
+
+
+def test_asking_three_times_gives_three_samples(same):
+    same(row(lambda state: {"a": [ask("vote now") for _ in range(3)]}), together="vote vote vote")
+
+
+@two_ways
+def test_two_retrievers_of_one_name_are_not_merged(same):
+    one, other = Library(name="books"), Library(name="books", shelf="annex")
+    graph = row(say("a"), lambda state: {"b": one.invoke("b why"), "c": other.invoke("b why")})
+    assert same(graph, together="a b b").traffic.labels("read") == ["b", "b"]
