@@ -1,5 +1,6 @@
 """`stepwise show`."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,14 @@ from stepwise.trace.format import read
 
 
 def show_command(run: str | None, as_json: bool) -> None:
+    gc.disable()  # a large trace is many live objects, and scanning them takes a third of the time
+    try:
+        _show(run, as_json)
+    finally:
+        gc.enable()
+
+
+def _show(run: str | None, as_json: bool) -> None:
     home = settings.load().home
     if run and os.path.exists(run):
         *earlier, loaded = read(Path(run))

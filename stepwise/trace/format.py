@@ -69,7 +69,7 @@ def read(path: Path) -> list[Loaded]:
 def decode(text: str, source: str) -> list[Loaded]:
     runs: list[tuple[Loaded, int]] = []
     current: Loaded | None = None
-    damaged = 0
+    damaged, cause = 0, "holds no readable stepwise trace in UTF-8 JSON" if text.strip() else "is empty"
     for record in _records(text):
         try:
             if "run" in record and "version" in record:
@@ -80,12 +80,11 @@ def decode(text: str, source: str) -> list[Loaded]:
                 current = _add(current, _checked(_adapters()[1].validate_python(record)))
             else:
                 damaged += not runs
-        except (ValidationError, ValueError, TypeError, OverflowError):
-            damaged += 1
+        except (ValueError, TypeError, OverflowError) as error:
+            damaged, cause = damaged + 1, f"has a damaged run record ({_fault(error)})"
         if damaged > MAX_DAMAGED and not runs:
             break
     if not runs:
-        cause = "is empty" if not text.strip() else "holds no readable stepwise trace in UTF-8 JSON"
         raise StepwiseError(f"{source} {cause}. Give a run's id, or a file from the trace store.")
     for loaded, expected in runs:
         if (found := len(loaded.trace.spans)) < expected:
@@ -93,6 +92,13 @@ def decode(text: str, source: str) -> list[Loaded]:
     if damaged and not runs[-1][0].warnings:
         runs[-1][0].warnings.append(f"{source} is cut off or damaged: some records were skipped.")
     return [loaded for loaded, _ in runs]
+
+
+def _fault(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return "a number is missing or out of range"
+    problem = error.errors()[0]
+    return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
 
 
 def _add(loaded: Loaded, span: Span) -> Loaded | None:
@@ -119,7 +125,7 @@ def _records(text: str) -> Iterator[dict[str, Any]]:
 
 
 def _run(record: dict[str, Any], source: str) -> Trace:
-    if record["version"] != VERSION:
+    if int(record["version"]) != VERSION:
         raise StepwiseError(
             f"{source} is in trace format {record['version']!r:.20}, and this stepwise reads {VERSION}. "
             "Upgrade stepwise-agents."

@@ -28,13 +28,15 @@ _SHAPES = re.compile(
     r"|(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]{0,20}-----|\Z)"
 )
-# In each, the first group is kept and the rest is masked.
+_STEMS = ("key", "secret", "token", "passw", "credential", "authorization")
+# In each pattern, the first group is kept and the rest is masked. The patterns are slow and a run waits for
+# them, so each is tried only on text that holds one of its clues.
 _PLACES = [
-    re.compile(r"(://)[^\s/\"'?#]{1,512}(?=@)"),
-    re.compile(rf"(?i)([?&][\w.-]{{0,40}}(?:{_WORDS}|key|sig|signature|auth|pwd|appid)=)[^\s&#\"']+"),
-    re.compile(r"\b([Bb]earer +|Basic +)(?=[\w.~+/-]{0,64}[\d=_]|[\w.~+/-]{24})[\w.~+/=-]{8,}"),
-    re.compile(rf"(?i)((?:{_WORDS})\\?[\"']? ?[:=] ?\\?[\"'])[^\"'\\\n]+"),
-    re.compile(rf"(?i)((?:{_WORDS})(?:=|: ?))[\w.~+/=-]{{8,}}"),
+    (("://",), r"(://)[^\s/\"'?#]{1,512}(?=@)"),
+    (("=",), rf"(?i)([?&][\w.-]{{0,40}}(?:{_WORDS}|key|sig|signature|auth|pwd|appid)=)[^\s&#\"']+"),
+    (("bearer", "basic"), r"\b([Bb]earer +|Basic +)(?=[\w.~+/-]{0,64}[\d=_]|[\w.~+/-]{24})[\w.~+/=-]{8,}"),
+    (_STEMS, rf"(?i)((?:{_WORDS})\\?[\"']? ?[:=] ?\\?[\"'])[^\"'\\\n]+"),
+    (_STEMS, rf"(?i)((?:{_WORDS})(?:=|: ?))[\w.~+/=-]{{8,}}"),
 ]
 
 
@@ -55,8 +57,10 @@ def scrub_text(text: str, secrets: tuple[str, ...]) -> str:
     for secret in secrets:
         kept = kept.replace(secret, MASK)
     kept = _SHAPES.sub(MASK, kept)
-    for place in _PLACES:
-        kept = place.sub(rf"\1{MASK}", kept)
+    lowered = kept.lower()
+    for clues, place in _PLACES:
+        if any(clue in lowered for clue in clues):
+            kept = re.sub(place, rf"\1{MASK}", kept)
     if len(text) > MAX_TEXT:
         kept = f"{kept[:MAX_TEXT]}[cut from {len(text):,} characters]"
     return kept.encode(errors="replace").decode()  # JSON cannot hold a lone surrogate

@@ -74,8 +74,9 @@ def test_spans_whose_run_is_lost_do_not_join_the_run_before():
         ('{"a":' * 100_000, "no readable stepwise trace"),
         ("{\n" * 100_000, "no readable stepwise trace"),
         (TEXT.replace('"version":1', '"version":2'), "format 2"),
+        (TEXT.replace("400.0", "null", 1), "damaged run record .total_ms"),
     ],
-    ids=["empty", "foreign", "deep", "junk", "newer"],
+    ids=["empty", "foreign", "deep", "junk", "newer", "null"],
 )
 def test_an_unreadable_file_names_the_cause(text, cause):
     with pytest.raises(StepwiseError, match=cause):
