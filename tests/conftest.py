@@ -1,5 +1,6 @@
 """Every test runs strictly, in a home of its own, and can reach nothing but loopback."""
 
+import gc
 import os
 import sys
 from functools import partial
@@ -30,6 +31,11 @@ def refuse_other_hosts(event, arguments):
 
 
 sys.addaudithook(refuse_other_hosts)
+
+
+def pytest_collection_finish():
+    """A collection that walks every imported SDK takes long enough to use up the scout's budget."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from langgraph.graph import StateGraph
 from langgraph.pregel import Pregel
 
 import stepwise
+from tests.support.server import server
 from tests.support.traffic import groups
 from tests.support.watching import GIVEN, Recorder, comparable, watch
 
@@ -89,6 +90,7 @@ def compare(
 
 
 def build(source, watched):
+    server.expect()  # requests made while building belong to neither run
     made = source if isinstance(source, StateGraph | Pregel) else source()
     saver = InMemorySaver() if watched else None
     return (

@@ -52,7 +52,8 @@ class Handler(BaseHTTPRequestHandler):
             traffic.notes.append(text)
         self.send_response_only(request.status)
         self.send_header("retry-after-ms", "1")
-        if traffic.lag_s is not None:
+        # Bedrock's answer repeats its headers, so a time there would make two runs differ.
+        if traffic.lag_s is not None and "/converse" not in self.path:
             self.send_header("openai-processing-ms", str(int((time.perf_counter() - began) * 1000)))
             time.sleep(traffic.lag_s)
         if isinstance(reply, providers.Stream):

@@ -1,0 +1,131 @@
+"""Each HTTP client: a GET whose body is used is a read, and a POST is a write."""
+
+import json
+import urllib.request
+
+import aiohttp
+import httpx
+import httpx2
+import pytest
+import requests
+from langchain_core.documents import Document
+from langchain_core.retrievers import BaseRetriever
+
+from tests.support.harness import asynchronous, two_ways
+from tests.support.server import URL
+from tests.support.steps import look, row, say, search_url
+
+SEARCH, NOTES = f"{URL}/search", f"{URL}/notes"
+session, client, client2 = requests.Session(), httpx.Client(), httpx2.Client(base_url=URL)
+
+
+def urllib_get(query):
+    request = urllib.request.Request(search_url(query), headers={"accept": "application/json"})
+    with urllib.request.urlopen(request, timeout=10) as reply:
+        return json.load(reply)
+
+
+def requests_get(query):
+    return requests.get(SEARCH, params={"q": query}, timeout=10).json()
+
+
+def httpx_in_a_block(query):
+    with httpx.Client() as fresh:
+        return fresh.get(search_url(query)).raise_for_status().json()
+
+
+CLIENTS = {
+    "urllib": (urllib_get, lambda text: urllib.request.urlopen(NOTES, text.encode()).close()),
+    "requests": (requests_get, lambda text: requests.post(NOTES, text, timeout=10)),
+    "requests_session": (
+        lambda q: json.loads(session.get(search_url(q)).text),
+        lambda t: session.post(NOTES, t),
+    ),
+    "httpx": (lambda q: httpx.get(SEARCH, params={"q": q}).json(), lambda t: client.post(NOTES, content=t)),
+    "httpx_block": (httpx_in_a_block, lambda text: httpx.post(NOTES, content=text)),
+    "httpx2": (
+        lambda q: client2.get("/search", params={"q": q}).json(),
+        lambda t: client2.post("/notes", content=t),
+    ),
+}
+clients = pytest.mark.parametrize(("get", "post"), CLIENTS.values(), ids=CLIENTS)
+getters = pytest.mark.parametrize("get", [get for get, _ in CLIENTS.values()], ids=CLIENTS)
+
+
+def check_read_early_and_after_the_write(same, middle):
+    seen = same(row(say("a"), middle), together="a b c", apart="a note d")
+    assert seen.results[-1]["d"][-1] == "note this"
+    assert sorted(seen.traffic.labels("read")) == ["b", "c", "d"]
+
+
+@two_ways
+@clients
+def test_a_client(same, get, post):
+    def step(state):
+        before = {"b": get("b go"), "c": get("c go")}
+        post("note this")
+        return before | {"d": get("d go")}
+
+    check_read_early_and_after_the_write(same, step)
+
+
+@asynchronous
+@pytest.mark.parametrize("library", [httpx, httpx2], ids=["httpx", "httpx2"])
+def test_an_async_httpx_client(same, library):
+    async def step(state):
+        async with library.AsyncClient() as fresh:
+            before = {key: (await fresh.get(search_url(f"{key} go"))).json() for key in "bc"}
+            await fresh.post(NOTES, content="note this")
+            return before | {"d": (await fresh.get(search_url("d go"))).json()}
+
+    check_read_early_and_after_the_write(same, step)
+
+
+@asynchronous
+def test_aiohttp(same):
+    async def get(fresh, query):
+        async with fresh.get(SEARCH, params={"q": query}) as reply:
+            return await reply.json()
+
+    async def step(state):
+        async with aiohttp.ClientSession() as fresh:
+            before = {key: await get(fresh, f"{key} go") for key in "bc"}
+            async with fresh.post(NOTES, data="note this") as reply:
+                await reply.read()
+            return before | {"d": await get(fresh, "d go")}
+
+    check_read_early_and_after_the_write(same, step)
+
+
+@getters
+@pytest.mark.parametrize("way", ["invoke"])
+def test_a_retrievers_reads_are_merged(same, get):
+    class Web(BaseRetriever):
+        def _get_relevant_documents(self, query, *, run_manager):
+            return [Document(hit) for hit in get(query)]
+
+    graph = row(say("a"), lambda s: {"b": Web().invoke("b go")}, lambda s: {"c": Web().invoke("b go")})
+    assert same(graph, together="a b").traffic.labels("read") == ["b"]
+
+
+@two_ways
+def test_a_reply_taken_early_is_whole(same):
+    def step(state):
+        reply = requests.get(search_url("b go"), timeout=10)
+        return {"b": [reply.status_code, reply.url, reply.headers["content-type"], reply.content, reply.ok]}
+
+    same(row(say("a"), step), together="a b")
+
+
+@two_ways
+def test_an_error_status_raises_in_its_turn(same):
+    same(row(say("a"), look("broken")), raises=urllib.error.HTTPError, together="a broken")
+
+
+@two_ways
+def test_a_client_with_a_hook_runs_it_once_and_in_its_turn(same):
+    hooked = httpx.Client(event_hooks={"request": [lambda request: print("sending")]})
+    graph = row(
+        say("a"), say("c"), lambda s: print("before"), lambda s: {"b": hooked.get(search_url("b go")).json()}
+    )
+    assert same(graph, together="a c", linger="a").printed == "before\nsending\n"

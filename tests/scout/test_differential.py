@@ -1,0 +1,94 @@
+"""The scout agrees with Python on generated functions. It may say `Unknown`, but not often, and never lie.
+
+This file runs on every supported Python, with only pytest and the required dependencies.
+"""
+
+import copy
+import inspect
+import os
+
+import pytest
+
+from stepwise.scout import Unknown, evaluate
+from tests.support.modules import load
+from tests.support.random_functions import module_source
+
+CASES = [
+    (3, "a b", [1, 2, 3], {"a": 1, "b": 0}),
+    (0, "", [0], {}),
+    (-7, "12 abc", [5, -1, 4, 4, 0], {"k": 9, "ab": 2}),
+]
+COUNT = 80
+
+pytestmark = pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_SEEDS", 6))))
+
+
+def functions(folder, seed, *, handlers):
+    return load(folder / f"functions_{seed}.py", module_source(seed, COUNT, handlers=handlers)).FUNCTIONS
+
+
+def attempt(call, *arguments):
+    try:
+        return call(*arguments)
+    except Exception as error:
+        return error
+
+
+def by_python(function, arguments):
+    return attempt(function, *copy.deepcopy(arguments))
+
+
+def by_the_scout(function, arguments):
+    given = [value if isinstance(value, Unknown) else copy.deepcopy(value) for value in arguments]
+    result = attempt(evaluate, function, *given)
+    for before, after in zip(arguments, given, strict=True):
+        assert before is after or repr(before) == repr(after), (
+            f"an argument changed\n{inspect.getsource(function)}"
+        )
+    return result
+
+
+def known(value):
+    if isinstance(value, dict):
+        return known(list(value.items()))
+    return all(map(known, value)) if isinstance(value, list | tuple | set) else not isinstance(value, Unknown)
+
+
+def agrees(foreseen, real):
+    """By `repr`, which tells 1 from True and one order of a dict from another."""
+    if isinstance(foreseen, Exception):
+        return type(foreseen) is type(real)
+    if isinstance(foreseen, tuple) and isinstance(real, tuple) and len(foreseen) == len(real):
+        return all(map(agrees, foreseen, real))
+    return not known(foreseen) or repr(foreseen) == repr(real)
+
+
+def test_known_arguments(tmp_path, seed):
+    results = []
+    for function in functions(tmp_path, seed, handlers=True):
+        for arguments in CASES:
+            results.append(by_the_scout(function, arguments))
+            assert agrees(results[-1], by_python(function, arguments)), (
+                f"{arguments}\n{inspect.getsource(function)}"
+            )
+    assert sum(map(known, results)) >= 0.9 * len(results)
+    assert sum(isinstance(result, Exception) for result in results) <= 0.25 * len(results)
+
+
+def test_one_unknown_argument(tmp_path, seed):
+    """The scout reads on as if an unknown value raised nothing, so these functions have no `except`."""
+    partly_known = 0
+    for number, function in enumerate(functions(tmp_path, seed, handlers=False)):
+        place = number % 4
+        *tried, hidden = [
+            (*CASES[0][:place], value, *CASES[0][place + 1 :])
+            for value in [*(c[place] for c in CASES), Unknown()]
+        ]
+        foreseen = by_the_scout(function, hidden)
+        partly_known += isinstance(foreseen, tuple) and any(map(known, foreseen))
+        for arguments in tried:
+            real = by_python(function, arguments)
+            assert isinstance(real, Exception) or agrees(foreseen, real), (
+                f"{arguments}, with number {place} unknown\n{inspect.getsource(function)}"
+            )
+    assert partly_known >= 0.2 * COUNT

@@ -1,0 +1,143 @@
+"""The source of a random graph: a row of shapes, whose steps are random statements."""
+
+import itertools
+import random
+
+from tests.support.grammar import expand
+
+HEAD = """\
+from langgraph.graph import START, StateGraph
+from langgraph.types import Command, Send
+from tests.support.steps import State, aask, ask, library, search, write
+
+MEMORY = {}
+
+def coin(text):
+    return sum(map(ord, text)) % 2 == 0
+
+def first(state):
+    MEMORY["last"] = "nothing"
+    return {"a": ask("first " + state["question"])}
+"""
+RULES = {
+    "key": [repr(key) for key in "abcdef"],
+    "text": [
+        "state['question']",
+        "state[<key>]",
+        "state[<key>]",
+        "out.get(<key>, 'unset')",
+        "state[<key>].upper()[-9:]",
+        "(state[<key>][-5:] + state[<key>][-5:])",
+        "'-'.join(state['items'])",
+        "str(len(state['log']))",
+        "MEMORY['last']",
+    ],
+    "test": ["coin(<text>)", "len(state['items']) > 2"],
+    "simple": [
+        *['out[<key>] = <ask>(f"model {<text>}")'] * 5,
+        "out[<key>] = search('read ' + <text>)[-1]",
+        "out[<key>] = library.invoke('book list').pop().page_content",
+        "out['log'] = [<ask>('log ' + <text>)]",
+        "for item in state['items'][:3]:\n    out[<key>] = <ask>(f\"item {item} {<text>}\")",
+        "write('note ' + <text>)",
+        "print(<text>)",
+        "MEMORY['last'] = <text>",
+        "state[<key>] = <text>",
+    ],
+    "statement": [
+        *["<simple>"] * 5,
+        "if <test>:\n    <simple>\nelse:\n    <simple>",
+        "if <test>:\n    <simple>",
+        "for _ in range(2):\n    <simple>\n    if <test>:\n        break",
+    ],
+    "result": ["out", "out", "out", "{**state, **out}"],
+}
+IN_PLACE = ["state['items'].append(<text>[-4:])", "alias = state['items']\nalias.reverse()"]
+FAILURES = [
+    "if <test>:\n    raise ValueError(<text>)",
+    "try:\n    out[<key>] = <ask>('broken ' + <text>)\nexcept Exception:\n    out[<key>] = 'default'",
+]
+INPUT = {"question": "why", "items": ["x", "y"]} | dict.fromkeys("abcdef", "unset")
+
+
+class RandomGraph:
+    def __init__(self, seed, *, awaits):
+        self.dice, self.numbers = random.Random(seed), itertools.count()
+        self.awaits, self.fails, self.parallel = awaits, seed % 3 == 0, False
+        self.lines = [HEAD]
+        self.root = self.graph(self.dice.randint(3, 5), nested=False)
+        self.source = "\n".join(self.lines)
+
+    def name(self, stem):
+        return f"{stem}{next(self.numbers)}"
+
+    def emit(self, template, *, awaits=False, more=()):
+        rules = RULES | {"ask": ["await aask" if awaits else "ask"], "simple": [*RULES["simple"], *more]}
+        self.lines.append(expand(rules, template, self.dice, depth=9))
+
+    def graph(self, length, *, nested):
+        """Each shape joins itself to the step before it, and gives the name of its last step."""
+        graph = self.name("graph")
+        self.emit(f"{graph} = StateGraph(State).add_node(first).add_edge(START, 'first')")
+        shapes = [self.plain, self.plain, self.branch, self.loop, self.command, self.sends]
+        last = "first"
+        for _ in range(length):
+            last = self.dice.choice(shapes + [self.subgraph] * (not nested))(graph, last, nested)
+        return graph
+
+    def step(self, graph, nested, result="<result>"):
+        name, awaits = self.name("step"), self.awaits and self.dice.random() < 0.7
+        body = "    <statement>\n" * self.dice.randint(1, 3)
+        # A subgraph runs on while its events wait to be read, so a change in place would race with them.
+        more = FAILURES * self.fails + IN_PLACE * (not nested)
+        head = f"{'async ' * awaits}def {name}(state):\n    out = {{}}\n"
+        self.emit(f"{head}{body}    return {result}\n{graph}.add_node({name})", awaits=awaits, more=more)
+        return name
+
+    def plain(self, graph, last, nested, result="<result>"):
+        name = self.step(graph, nested, result)
+        self.emit(f"{graph}.add_edge({last!r}, {name!r})")
+        return name
+
+    def sides(self, graph, nested):
+        left, right = self.step(graph, nested), self.step(graph, nested)
+        join = self.plain(graph, left, nested)
+        self.emit(f"{graph}.add_edge({right!r}, {join!r})")
+        return left, right, join
+
+    def route(self, graph, source, choice, *targets):
+        self.emit(
+            f"{graph}.add_conditional_edges({source!r}, lambda state, out={{}}: {choice}, {list(targets)})"
+        )
+
+    def branch(self, graph, last, nested):
+        left, right, join = self.sides(graph, nested)
+        self.route(graph, last, f"{left!r} if <test> else {right!r}", left, right)
+        return join
+
+    def command(self, graph, last, nested):
+        left, right, join = self.sides(graph, nested)
+        self.plain(graph, last, nested, f"Command(update=out, goto={left!r} if <test> else {right!r})")
+        return join
+
+    def loop(self, graph, last, nested):
+        mark = self.name("lap")
+        lap, after = self.plain(graph, last, nested, f"out | {{'log': [{mark!r}]}}"), self.step(graph, nested)
+        again = f"state['log'].count({mark!r}) < {self.dice.choice(['2', '(3 if <test> else 1)'])}"
+        self.route(graph, lap, f"{lap!r} if {again} else {after!r}", lap, after)
+        return after
+
+    def sends(self, graph, last, nested):
+        self.parallel, worker = True, self.name("worker")
+        self.emit(f"{graph}.add_node({worker!r}, lambda text: {{'log': [ask('sent ' + text)]}})")
+        self.route(graph, last, f"[Send({worker!r}, item + <text>) for item in state['items'][:3]]", worker)
+        return self.plain(graph, worker, nested)
+
+    def subgraph(self, graph, last, nested):
+        inner, name = self.graph(2, nested=True), self.name("inner")
+        call = f"await {name}.ainvoke(state)" if self.awaits else f"{name}.invoke(state)"
+        self.emit(f"{name} = {inner}.compile()")
+        self.emit(f"{'async ' * self.awaits}def call_{name}(state):\n    return {{<key>: ({call})[<key>]}}")
+        node = self.dice.choice([name, f"call_{name}"])
+        self.emit(f"{graph}.add_node({name!r}, {node}).add_edge({last!r}, {name!r})")
+        return name
