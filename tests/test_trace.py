@@ -191,7 +191,7 @@ def test_a_pause_is_no_error_and_is_linked_to_its_resumption_in_another_process(
     for leg in "start", "resume":
         assert run_script(tmp_path, script, tmp_path / "checkpoints.db", leg).stderr == ""
     resumed = store.latest(home)
-    paused = store.paused_before(home, resumed)
+    paused = store.find_paused(home, resumed)
     assert [(paused.status, paused.resumed), (resumed.status, resumed.resumed)] == [
         ("paused", False),
         ("ok", True),

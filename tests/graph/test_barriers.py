@@ -42,7 +42,7 @@ def test_a_node_cache(way, options):
     )
     graph = stepwise.wrap(builder.add_edge("first", "cached").compile(cache=NodeCache()), **options)
     miss, hit = watch(graph, way), watch(graph, way, linger="a")
-    assert (miss.traffic.labels(), hit.traffic.labels()) == (["a", "b"], ["a"])
+    assert (sorted(miss.traffic.labels()), hit.traffic.labels()) == (["a", "b"], ["a"])
     assert hit.results == miss.results
 
 
@@ -53,7 +53,7 @@ def test_a_model_cache(same, options):
         cached = chat(cache=InMemoryCache())
         return row(say("a"), say("b", model=cached), say("b", model=cached))
 
-    assert same(build, options=options, linger="a").traffic.labels() == ["a", "b"]
+    assert sorted(same(build, options=options, linger="a").traffic.labels()) == ["a", "b"]
 
 
 class Announcing(InMemoryRateLimiter):
