@@ -19,7 +19,7 @@ from stepwise.settings import Settings
 from stepwise.trace import otel
 from stepwise.trace.format import Loaded, encode, read
 from stepwise.trace.model import Trace
-from stepwise.trace.worker import Worker
+from stepwise.trace.worker import Unforked, Worker
 
 FOLDER = "traces"
 SUFFIX = ".jsonl"
@@ -38,6 +38,7 @@ class _File:
 
 
 _current: dict[Path, _File] = {}
+_encoding = Unforked()  # pydantic imports and initialises under locks on first use
 
 
 def save(trace: Trace, settings: Settings) -> None:
@@ -57,7 +58,8 @@ def _write(batch: list[tuple[Trace, Settings]]) -> None:
     for trace, settings in batch:
         cap = int(settings.store_max_mb * 1_000_000)
         try:
-            data = encode(trace)
+            with _encoding.lock:
+                data = encode(trace)
         except ValueError:
             warn_once("store encode", "A trace holds text that is not valid Unicode, and was not stored.")
             continue

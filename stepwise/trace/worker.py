@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
@@ -15,6 +16,26 @@ from stepwise.errors import warn_once
 
 T = TypeVar("T")
 EXIT_WAIT_S = 3.0
+FORK_WAIT_S = 2.0
+
+
+class Unforked:
+    """A stretch of a worker's code that `os.fork` waits for, so that no child inherits a lock taken in it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self._hold, after_in_parent=self._release, after_in_child=self._renew)
+
+    def _hold(self) -> None:
+        self.lock.acquire(timeout=FORK_WAIT_S)  # the worker may be waiting for the thread that forks
+
+    def _release(self) -> None:
+        with suppress(RuntimeError):  # the wait ran out
+            self.lock.release()
+
+    def _renew(self) -> None:
+        self.lock = threading.RLock()
 
 
 class Worker(Generic[T]):
