@@ -1,0 +1,25 @@
+"""stepwise: the same LangGraph app, sooner. Importing it does nothing; `wrap` does."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stepwise.errors import StepwiseError
+from stepwise.scopes import scope
+
+if TYPE_CHECKING:
+    from stepwise.calls.declared import harmless, read_only
+    from stepwise.graph.wrapper import wrap
+
+__all__ = ["StepwiseError", "harmless", "read_only", "scope", "wrap"]
+
+# Loaded on first use, so that `stepwise --help` does not import LangGraph.
+_HOMES = {"wrap": "graph.wrapper", "read_only": "calls.declared", "harmless": "calls.declared"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stepwise' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"stepwise.{_HOMES[name]}"), name)
+    return globals()[name]

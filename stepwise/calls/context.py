@@ -1,0 +1,118 @@
+"""How a tap finds its run."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType
+from typing import NamedTuple, Protocol
+
+from stepwise.calls.request import Effect, Request
+from stepwise.calls.table import Entry, Table
+from stepwise.scopes import Scope
+from stepwise.settings import Settings
+from stepwise.trace.model import Span
+from stepwise.trace.recorder import Recorder
+
+
+class Run(Protocol):
+    table: Table
+    recorder: Recorder
+    loop: asyncio.AbstractEventLoop | None
+
+    @property
+    def reading(self) -> bool:
+        """Whether the scout wants copies of answers."""
+
+    def waits_for(self, entry: Entry) -> bool:
+        """Whether the scout has anything to do now that this call has ended or grown."""
+
+    def answered(self, entry: Entry) -> None: ...
+
+    def fault(self, error: Exception) -> None:
+        """Something went wrong in stepwise itself. It raises only in strict mode."""
+
+
+class Step(Protocol):
+    """What the taps need of a running step. For an early call it is the step that started the reading."""
+
+    name: str
+    settings: Settings
+    scope: Scope
+    heard: bool  # there are callback handlers
+    max_concurrency: int | None
+    wants_frames: bool
+
+    @property
+    def run(self) -> Run: ...
+
+    def expects_http(self) -> bool:
+        """Whether the scout found that this step uses the body of an HTTP read."""
+
+    def queued(self, ms: float) -> None:
+        """The step waited for a rate limiter. The next call that it makes reports that."""
+
+    def open(self, request: Request, parent: Span | None) -> Span: ...
+
+    def arrive(self, request: Request, span: Span, here: Here) -> Arrival:
+        """Count the effects that came before this call, and take its entry."""
+
+
+class Arrival(Protocol):
+    entry: Entry
+    own: bool
+    surprise: bool  # the scout should read on from the real values
+
+    def look(self) -> None: ...
+
+
+class Here(NamedTuple):
+    step: Step
+    span: Span | None  # the parent of what is called here
+    within: Entry | None = None  # the call that this code is part of. Further taps only measure.
+    meter: Span | None = None  # where network time and retries go
+    sent_ms: float | None = None  # when the HTTP request that this code is part of began
+    declared: Entry | None = None  # the read-only call that this code is inside
+    aside: bool = False  # inside `harmless` code, or a declared read: nothing here counts as a write
+    retrieving: bool = False
+    owner: object = None  # the model, tool or store being called, whose inner layers are the same call
+    frames: tuple[FrameType, ...] = ()  # of the tasks and threads that led here
+
+    @property
+    def early(self) -> Entry | None:
+        return self.within if self.within and self.within.early else None
+
+
+current: ContextVar[Here | None] = ContextVar("stepwise", default=None)
+
+
+class Abandon(BaseException):
+    """Ends an early call. It is no `Exception`, so that no SDK retries it and no `except` swallows it."""
+
+
+def active() -> Here | None:
+    """Where a tap is, unless it is outside any wrapped run or in a task that outlived one."""
+    here = current.get()
+    return None if here is None or (here.step.run.table.closed and not here.early) else here
+
+
+@contextmanager
+def writing(here: Here) -> Iterator[None]:
+    """Count a write at both ends, since a read that began at any time during it may have missed it."""
+    effect = Effect.NONE if here.aside or here.within else Effect.WORLD
+    here.step.run.table.count(effect)
+    try:
+        yield
+    finally:
+        here.step.run.table.count(effect)
+
+
+@contextmanager
+def at(here: Here | None) -> Iterator[None]:
+    token = current.set(here)
+    try:
+        yield
+    finally:
+        current.reset(token)

@@ -1,0 +1,186 @@
+"""`read_only` and `harmless`: what the user knows of their code and the scout cannot see."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypeVar
+
+from stepwise.calls.asking import ask, ask_async
+from stepwise.calls.context import Here, active, at
+from stepwise.calls.keys import Identity, key_of, key_or_none
+from stepwise.calls.request import Effect, Request
+from stepwise.errors import StepwiseError
+from stepwise.settings import Settings
+from stepwise.trace.model import Kind
+
+T = TypeVar("T")
+Declaration = Literal["read_only", "harmless"]
+# Arguments that LangChain passes to a tool or a retriever, and that are new on every call.
+PLUMBING = ("run_manager", "callbacks")
+
+_marked: dict[int, Declaration] = {}
+_swept: dict[tuple[str, ...], int] = {}
+
+
+def read_only(target: T) -> T:
+    """Declare that a function, tool, retriever or step only reads.
+
+    It may then run early on another thread, and equal calls in one run may share one answer.
+    """
+    return _declare(target, "read_only")
+
+
+def harmless(target: T) -> T:
+    """Declare that no call depends on the effects of a function, such as a progress display."""
+    return _declare(target, "harmless")
+
+
+def _declare(target: Any, declaration: Declaration) -> Any:
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(_declare(target.__func__, declaration))
+    if inspect.isroutine(target) or isinstance(target, functools.partial):
+        target = tapped(target)
+    try:
+        weakref.finalize(target, _marked.pop, id(target), None).atexit = False
+    except TypeError:
+        raise StepwiseError(
+            f"{declaration} takes a function, tool, retriever or class, not a {type(target).__name__}. "
+            f"To declare by name, write wrap(graph, {declaration}=[...])."
+        ) from None
+    _marked[id(target)] = declaration
+    return target
+
+
+def declaration(settings: Settings | None, thing: Any, *names: str) -> Declaration | None:
+    """What the user declared of a function or an object: by decorator, or by one of its names."""
+    thing = thing.__func__ if type(thing) is types.MethodType else thing
+    if _marked and (found := _marked.get(id(thing)) or _marked.get(id(type(thing)))):
+        return found
+    if settings is None or not (settings.read_only or settings.harmless):
+        return None
+    named = thing if inspect.isroutine(thing) or isinstance(thing, type) else type(thing)
+    qualified = getattr(named, "__qualname__", "")
+    return _by_name(
+        settings.read_only, settings.harmless, (*names, qualified, f"{named.__module__}.{qualified}")
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _by_name(
+    reading: tuple[str, ...], skipped: tuple[str, ...], names: tuple[str, ...]
+) -> Declaration | None:
+    names = (*names, *(name.rpartition("<locals>.")[2] for name in names))
+    if any(fnmatchcase(name, pattern) for pattern in reading for name in names):
+        return "read_only"
+    return "harmless" if any(fnmatchcase(name, pattern) for pattern in skipped for name in names) else None
+
+
+def request_for(
+    kind: Kind, name: str, callee: Any, args: Any, kwargs: dict[str, Any], tenant: Any
+) -> Request:
+    """A call of the user's read-only code. An argument that is not data counts by its identity."""
+    given = {key: value for key, value in kwargs.items() if key not in PLUMBING}
+    parts = [
+        key_or_none(value) or Identity(value) for value in (*args, *(given[key] for key in sorted(given)))
+    ]
+    request = Request(
+        kind, name, key_of(Identity(callee), tenant, sorted(given), parts), Effect.MEMORY, shared=True
+    )
+    request.transparent, request.holds = True, (callee, args, given)
+    request.describe = lambda value: {"input": repr((args, given)), "output": repr(value)}
+    return request
+
+
+def private(value: Any) -> Any:
+    """A copy of an argument for an early call, unless it counts by its identity."""
+    return copy.deepcopy(value) if key_or_none(value) else value
+
+
+def call_declared(
+    here: Here, declared: Declaration, request: Callable[[], Request], send: Callable[[], Any]
+) -> Any:
+    if declared == "read_only":
+        return ask(here, request(), send)
+    with at(here._replace(aside=True)):
+        return send()
+
+
+async def await_declared(
+    here: Here, declared: Declaration, request: Callable[[], Request], send: Callable[[], Any]
+) -> Any:
+    if declared == "read_only":
+        return await ask_async(here, request(), send)
+    with at(here._replace(aside=True)):
+        return await send()
+
+
+def tapped(function: Any) -> Any:
+    """The function, made visible to any wrapped run that declares it."""
+
+    def dispatch(run: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        here, send = active(), functools.partial(function, *args, **kwargs)
+        declared = here and not here.within and not here.aside and declaration(here.step.settings, tap)
+        if not here or not declared:
+            return send()
+        name = getattr(function, "__name__", "function")
+        return run(
+            here,
+            declared,
+            lambda: request_for("function", name, function, args, kwargs, here.step.scope.tenant),
+            send,
+        )
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        return dispatch(call_declared, args, kwargs)
+
+    async def awaiting(*args: Any, **kwargs: Any) -> Any:
+        return await dispatch(await_declared, args, kwargs)
+
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function) or is_tap(function):
+        return function  # a generator does its work later, in its caller's loop
+    tap = functools.wraps(function)(awaiting if inspect.iscoroutinefunction(function) else plain)
+    return tap
+
+
+def is_tap(function: Any) -> bool:
+    return type(function) is types.FunctionType and function.__globals__ is globals()
+
+
+def tap_by_name(settings: Settings) -> None:
+    """Put a tap on each loaded function that a pattern names, wherever a module or a class refers to it."""
+    patterns = settings.read_only + settings.harmless
+    if not patterns or _swept.get(patterns) == len(sys.modules):
+        return
+    _swept[patterns] = len(sys.modules)
+    taps: dict[Any, Any] = {}
+    last_parts = tuple(pattern.rpartition(".")[2] for pattern in patterns)
+    for owner, name, value in _members():
+        function = value.__func__ if type(value) in (staticmethod, classmethod) else value
+        if type(function) is not types.FunctionType or is_tap(function) or function.__name__.startswith("__"):
+            continue
+        if _by_name(last_parts, (), (function.__name__,)) and declaration(settings, function):
+            tap = taps.get(function) or taps.setdefault(function, tapped(function))
+            setattr(owner, name, tap if function is value else type(value)(tap))
+
+
+def _members() -> Iterator[tuple[Any, str, Any]]:
+    for module_name, module in list(sys.modules.items()):
+        package = module_name.partition(".")[0]
+        ours = package in ("stepwise", "langgraph", "langchain_core", "pydantic", "openai", "networkx")
+        if (
+            type(module) is not types.ModuleType
+            or ours
+            or (package in sys.stdlib_module_names and package != "__main__")
+        ):
+            continue
+        for name, value in list(vars(module).items()):
+            yield module, name, value
+            if issubclass(type(value), type) and value.__dict__.get("__module__") == module_name:
+                yield from ((value, member, found) for member, found in list(vars(value).items()))

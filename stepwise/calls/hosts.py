@@ -1,0 +1,87 @@
+"""How many calls each host takes at once, shared by every run in the process.
+
+A host is narrowed when it refuses a call while ours are in flight, or when calls are seen to wait
+their turn there. That wears off, since limits change.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+from typing import NamedTuple
+
+NARROW_FOR_S = 300
+MAX_HOSTS = 1024
+QUEUED = 1.7  # a call this many times slower than the host's best pace may have waited for a slot
+SHORTEST_JUDGED_S = 0.02
+
+
+class Departure(NamedTuple):
+    at: float
+    ahead: int  # the calls already in flight
+
+
+class Host:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.early: set[Future[None]] = set()
+        self.early_started = 0
+        self.flying = 0
+        self.repeating = 0  # real calls that wait to be sent again
+        self._width: tuple[int, float] | None = None
+        self._pace: dict[str, float] = {}
+        self._ends: deque[float] = deque(maxlen=16)
+        self._strikes = 0
+
+    def room(self, most: int) -> int:
+        """How many more early calls may start. On a narrowed host one place is kept for the real run."""
+        if self._width and time.monotonic() < self._width[1]:
+            most = min(most, self._width[0] - 1)
+        return 0 if self.repeating else most - len(self.early)
+
+    def narrow(self, width: int) -> None:
+        now = time.monotonic()
+        if self._width and now < self._width[1]:
+            width = min(width, self._width[0])
+        self._width = max(1, width), now + NARROW_FOR_S
+
+    def refused(self) -> None:
+        self.narrow((len(self.early) + 1) // 2)
+
+    def depart(self) -> Departure:
+        with self.lock:
+            self.flying += 1
+            return Departure(time.monotonic(), self.flying - 1)
+
+    def arrive(self, departure: Departure, model: str | None, tokens: int | None) -> None:
+        """Note a call's end. It waited for a slot if it was slow, and ended one service time after another."""
+        now = time.monotonic()
+        with self.lock:
+            self.flying -= 1
+            if model is None:
+                return
+            work, took = (tokens or 0) + 20, now - departure.at
+            expected = self._pace.get(model, took / work) * work
+            self._pace[model] = min(expected, took) / work
+            alone = not self._ends or now - self._ends[-1] > 0.5 * expected
+            followed = any(0.7 < (now - end) / expected < 1.3 for end in self._ends if end > departure.at)
+            self._ends.append(now)
+            if departure.ahead and expected > SHORTEST_JUDGED_S:
+                self._strikes = self._strikes + 1 if took > QUEUED * expected and followed and alone else 0
+                if self._strikes >= 2:
+                    self.narrow(1)
+
+
+_hosts: dict[str | None, Host] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_hosts.clear)
+
+
+def host(name: str | None) -> Host:
+    """The host by name. Work done in this process counts as the host None."""
+    if name not in _hosts and len(_hosts) >= MAX_HOSTS:
+        _hosts.pop(next(iter(_hosts)), None)
+    return _hosts.get(name) or _hosts.setdefault(name, Host())

@@ -1,0 +1,109 @@
+"""A request's key: a digest of all of it, the same however and wherever the request was built."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import hashlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel, SecretStr
+
+MAX_DEPTH = 100
+MAX_ITEMS = 200_000
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_BY_TEXT = {"datetime", "decimal", "uuid", "pathlib", "fractions", "typing"}
+_schemas: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+
+# How to reduce a library's object to data, by the qualified name of any of its classes.
+REDUCERS: dict[str, Callable[[Any], Any]] = {}
+_reducers: dict[type, Callable[[Any], Any] | None] = {}
+
+
+class Unkeyable(Exception):
+    """The request holds an object with behaviour, or is too large."""
+
+
+class Identity:
+    """Stands for one object of this process. Whoever holds the key must keep the object alive."""
+
+    def __init__(self, obj: Any) -> None:
+        self.number = id(obj)
+
+
+def key_of(*parts: Any) -> bytes:
+    return hashlib.blake2b(ascii(_Freezer().freeze(parts, 0)).encode(), digest_size=20).digest()
+
+
+def key_or_none(*parts: Any) -> bytes | None:
+    try:
+        return key_of(*parts)
+    except Unkeyable:
+        return None
+
+
+class _Freezer:
+    def __init__(self) -> None:
+        self.items = 0
+
+    def freeze(self, value: Any, depth: int, *, ordered: bool = False) -> Any:
+        cls = type(value)
+        if cls in _SCALARS:
+            return value
+        self.items += len(value) if cls in (list, tuple, dict) else 1
+        if depth > MAX_DEPTH or self.items > MAX_ITEMS:
+            raise Unkeyable("a value that is too large")
+        depth += 1
+        if cls is list or cls is tuple:
+            return cls([item if type(item) in _SCALARS else self.freeze(item, depth) for item in value])
+        if cls is dict:
+            # The order of a schema's properties is the order in which a model writes them.
+            pairs = [
+                (self.freeze(k, depth), self.freeze(v, depth, ordered=k == "properties"))
+                for k, v in value.items()
+            ]
+            return dict(pairs if ordered else sorted(pairs, key=lambda pair: repr(pair[0])))
+        if cls is set or cls is frozenset:
+            return "set", sorted(repr(self.freeze(item, depth)) for item in value)
+        return cls.__module__, cls.__qualname__, self.freeze(_reduce(value, cls), depth)
+
+
+def _reduce(value: Any, cls: type) -> Any:
+    if cls not in _reducers:
+        if len(_reducers) > 4096:
+            _reducers.clear()
+        names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
+        _reducers[cls] = next((REDUCERS[name] for name in names if name in REDUCERS), None)
+    if reducer := _reducers[cls]:
+        return reducer(value)
+    if cls is Identity:
+        return value.number
+    if issubclass(cls, SecretStr):
+        return value.get_secret_value()
+    if issubclass(cls, enum.Enum):
+        return value.name
+    if issubclass(cls, type):
+        return _schema_of(value)
+    if issubclass(cls, BaseModel):
+        return vars(value), value.__pydantic_extra__, value.__pydantic_private__
+    if dataclasses.is_dataclass(cls):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(cls)}
+    if cls.__module__.partition(".")[0] in _BY_TEXT:
+        return repr(value)
+    if issubclass(cls, str | tuple):
+        return str.encode(value, errors="surrogatepass") if isinstance(value, str) else tuple(value)
+    raise Unkeyable(f"a {cls.__name__}")
+
+
+def _schema_of(cls: type) -> Any:
+    """A schema defined inside a step is a new class on each run, but the same request."""
+    if not issubclass(cls, BaseModel):
+        return cls.__module__, cls.__qualname__, id(cls)
+    if cls not in _schemas:
+        try:
+            _schemas[cls] = cls.__name__, key_of(cls.model_json_schema())
+        except Exception as error:
+            raise Unkeyable(f"the schema {cls.__name__}") from error
+    return _schemas[cls]

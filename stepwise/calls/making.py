@@ -1,0 +1,152 @@
+"""Making a call for an entry, whether the real run or the scout came first."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from stepwise.calls import hosts, spans
+from stepwise.calls.context import Abandon, Here, at
+from stepwise.calls.table import Entry
+from stepwise.calls.waiting import ASYNC, END, SYNC, Sync, finish, in_thread
+
+
+class Making:
+    def __init__(self, io: Sync, here: Here, entry: Entry) -> None:
+        self.io, self.entry, self.request, self.run = io, entry, entry.request, here.step.run
+        if self.request.transparent and not entry.early:
+            self.here = here._replace(aside=True, declared=entry)
+        else:
+            self.here = here._replace(within=entry, meter=entry.work)
+        self.host = hosts.host(self.request.host)
+        self.departure = self.host.depart()
+        self.source: Any = None
+        self.spares: list[Any] = []
+        entry.work.start_ms = self.run.recorder.now()
+
+    async def call(self, send: Callable[[], Any]) -> Any:
+        try:
+            with at(self.here):
+                value = await self.io.call(send)
+        except BaseException as error:
+            await self.end(None, error)
+            raise
+        await self.end(value, None)
+        return value
+
+    async def next(self, send: Callable[[], Any]) -> Any:
+        """The next item of a stream, or END."""
+        entry, work = self.entry, self.entry.work
+        try:
+            with at(self.here):
+                self.source = self.source or send()
+                item = await self.io.next(self.source)
+            if entry.cancelled:
+                raise Abandon
+        except BaseException as error:
+            await self.end(None, error)
+            raise
+        if item is END:
+            await self.end(self.spares, None)
+            return END
+        if work.first_token_ms is None:
+            work.first_token_ms = self.run.recorder.now() - work.start_ms
+        self.spares.append(self.request.copy(item))
+        entry.push(item)
+        if (
+            self.request.preview
+            and self.run.reading
+            and (preview := self.request.preview(self.spares)) is not None
+        ):
+            entry.preview = preview
+            await self._tell()
+        return item
+
+    async def end(self, value: Any, error: BaseException | None) -> None:
+        entry, request = self.entry, self.request
+        if entry.ended:
+            return
+        entry.work.end_ms, entry.abort = self.run.recorder.now(), None
+        entry.work.status, entry.work.error = spans.outcome(error)
+        entry.value, entry.error = value, error
+        try:
+            if error is None:
+                spans.measure(self.here, request, entry.work, value)
+                self._keep(value)
+        finally:
+            self._land(error)
+        try:
+            if self.source is not None:
+                await self.io.close(self.source)
+            if error is None or (isinstance(error, Exception) and not entry.early):
+                await self._tell()
+        finally:
+            entry.release()
+
+    def _land(self, error: BaseException | None) -> None:
+        entry, request, table = self.entry, self.request, self.run.table
+        with table.lock:
+            entry.usable &= error is None
+            entry.ended = True
+            table.flying.discard(entry)
+            if entry.early and not entry.usable and request.key:
+                table.failed.add(request.key)
+        self.host.early.discard(entry.done)
+        timed = request.kind == "model" and error is None
+        self.host.arrive(self.departure, request.name if timed else None, entry.work.output_tokens)
+
+    def _keep(self, value: Any) -> None:
+        entry, request = self.entry, self.request
+        try:
+            entry.usable &= request.keep(value)
+            if entry.usable and request.key and request.shared:
+                entry.spare = request.copy(value)
+            if self.run.reading and (entry.usable or not entry.early):
+                seen = value if request.streamed else request.copy(value)
+                entry.view = (request.view(seen) if request.view else seen,)
+        except Exception:  # what cannot be copied is the first caller's alone
+            entry.usable &= not request.shared
+
+    async def _tell(self) -> None:
+        """The scout reads on before the real run does, while the real step still holds still."""
+        if self.run.waits_for(self.entry):
+            await self.io.compute(partial(self.run.answered, self.entry))
+
+
+def start_early(here: Here, entry: Entry, send: Callable[[], Any], variables: Context) -> None:
+    """Start a call that the real run has not reached. If it fails it is forgotten."""
+    host = hosts.host(entry.request.host)
+    host.early.add(entry.done)
+    host.early_started += 1
+    io = ASYNC if entry.request.is_async else SYNC
+    making = Making(io, here, entry)
+
+    async def make() -> None:
+        try:
+            if entry.cancelled:
+                await making.end(None, Abandon())
+            elif entry.request.streamed:
+                while await making.next(send) is not END:
+                    pass
+            else:
+                await making.call(send)
+        except BaseException as error:
+            if error is not entry.error and isinstance(error, Exception):
+                here.step.run.fault(error)
+
+    if not io.is_async:
+        in_thread(lambda: variables.run(finish, make()))
+        return
+    loop = here.step.run.loop
+    assert loop
+
+    async def cancellable() -> None:
+        task = asyncio.current_task()
+        assert task
+        entry.abort = partial(loop.call_soon_threadsafe, task.cancel)  # type: ignore[assignment]
+        await make()
+
+    loop.call_soon_threadsafe(lambda: loop.create_task(cancellable(), context=variables))

@@ -1,0 +1,50 @@
+"""What a tap or the scout knows of a call before it is made."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from stepwise.trace.model import Kind, Span
+
+
+class Effect(IntEnum):
+    NONE = 0
+    MEMORY = 1  # a plain store, which only a read made in this process can see
+    WORLD = 2
+
+
+def _always(value: Any) -> bool:
+    return True
+
+
+@dataclass(slots=True)
+class Request:
+    kind: Kind
+    name: str
+    key: bytes | None = None  # None: it is traced, but cannot go early or be merged
+    spoilt_by: Effect = Effect.NONE  # the weakest effect that makes an earlier answer stale; NONE for never
+    shared: bool = False  # equal requests may share one answer
+    streamed: bool = False  # the call gives an iterator
+    is_async: bool = False
+    transparent: bool = False  # it is the user's code, and the calls inside it are calls in their own right
+    host: str | None = None
+    provider: str | None = None
+    tokens: int = 0  # a rough count of what it sends, for the budget on waste
+    holds: Any = None  # the objects whose identity is part of the key
+    # The scout's side: takes private copies of the arguments, and gives what sends them.
+    prepare: Callable[[], Callable[[], Any] | None] | None = None
+    declined: tuple[str, str, str | None] | None = None  # why it never goes early: code, reason, fix
+    # The answer, which for a stream is the list of its items.
+    keep: Callable[[Any], bool] = _always  # whether it may be handed to another caller
+    copy: Callable[[Any], Any] = copy.deepcopy
+    adapt: Callable[[Any], Any] | None = None  # fits an early answer, or one item of it, to the real caller
+    view: Callable[[Any], Any] | None = None  # what the caller's code gets, from a copy
+    preview: Callable[[list[Any]], Any] | None = (
+        None  # what a stream already settles, if its last item added to that
+    )
+    measure: Callable[[Span, Any], None] | None = None
+    describe: Callable[[Any], dict[str, Any]] | None = None  # the content, for those who ask to store it

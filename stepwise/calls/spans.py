@@ -1,0 +1,87 @@
+"""Filling in the span of a call or a step."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stepwise.calls.context import Abandon, Here, at
+from stepwise.calls.request import Request
+from stepwise.calls.table import Entry
+from stepwise.trace.model import Span, Status
+
+_MEASURED = (
+    "start_ms", "end_ms", "network_ms", "connect_ms", "first_token_ms", "retries",
+    "input_tokens", "output_tokens", "cached_tokens",
+)  # fmt: skip
+
+
+def outcome(error: BaseException | None) -> tuple[Status, str | None]:
+    if error is None:
+        return "ok", None
+    names = {cls.__name__ for cls in type(error).__mro__}
+    if "GraphBubbleUp" in names:
+        return "ok" if "ParentCommand" in names else "paused", None
+    if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt | Abandon):
+        return "cancelled", None
+    return "error", type(error).__name__
+
+
+def begin(here: Here, request: Request) -> Span:
+    span = here.step.open(request, here.span)
+    span.host, span.provider = request.host, request.provider
+    return span
+
+
+def end(here: Here, request: Request, span: Span, value: Any, error: BaseException | None) -> None:
+    run = here.step.run
+    span.got_ms = run.recorder.now()
+    if span.how == "merged":
+        span.start_ms = span.end_ms = span.got_ms
+    elif span.how == "direct" or span.end_ms <= span.start_ms:
+        span.end_ms = span.got_ms
+    span.status, span.error = outcome(error)
+    span.retries -= bool(error and span.retries)  # failed attempts were counted, and none followed the last
+    if request.describe and here.step.settings.store_content:
+        try:
+            span.content = request.describe(value)
+        except Exception as fault:
+            run.fault(fault)
+    run.recorder.close(span)
+
+
+def copy_work(entry: Entry, span: Span) -> None:
+    for name in _MEASURED:
+        setattr(span, name, getattr(entry.work, name))
+    span.guessed = entry.guessed
+
+
+def measure(here: Here, request: Request, span: Span, value: Any) -> None:
+    if request.measure:
+        try:
+            request.measure(span, value)
+        except Exception as fault:
+            here.step.run.fault(fault)
+
+
+@contextmanager
+def traced(here: Here, request: Request, **inside: Any) -> Iterator[list[Any]]:
+    """Time a call that the table has no part in. The block appends the call's result to the list."""
+    span, recorder = begin(here, request), here.step.run.recorder
+    results: list[Any] = []
+    error: BaseException | None = None
+    token = recorder.enter(span)
+    try:
+        with at(
+            here._replace(span=span, meter=span if request.kind in ("model", "embedding") else None, **inside)
+        ):
+            yield results
+        measure(here, request, span, results[0])
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        recorder.leave(token)
+        end(here, request, span, results[0] if results else None, error)

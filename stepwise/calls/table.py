@@ -1,0 +1,126 @@
+"""The calls of one invocation, by key and occurrence, and the count of effects that can make a read stale.
+
+Whoever comes first makes a call. An answer that is not `shared` is taken once, so asking three times
+gives three samples. A read is taken only if no effect was counted since it began.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Container
+from concurrent.futures import Future
+from typing import Any
+
+from stepwise.calls.request import Effect, Request
+from stepwise.trace.model import Span
+
+
+class Entry:
+    """One call that is in flight or has ended."""
+
+    def __init__(self, request: Request, count: int, now: float, *, early: bool) -> None:
+        self.request = request
+        self.count = count
+        self.early = early
+        self.guessed = False
+        self.site: str | None = None
+        self.step = ""
+        self.work = Span(0, None, request.kind, request.name, now, now, None, None)  # what was measured of it
+        self.span: Span | None = None  # of the first to take it
+        self.merged: list[Span] = []  # of the others
+        self.takers = 0
+        self.waiters = 0
+        self.ended = False
+        self.usable = True
+        self.value: Any = None
+        self.spare: Any = None  # a copy that nobody's code has touched
+        self.view: tuple[Any] | None = None
+        self.preview: Any = None
+        self.error: BaseException | None = None
+        self.items: list[Any] = []
+        self.grew: Future[None] = Future()  # replaced with each item of a stream
+        self.done: Future[None] = Future()
+        self.cancelled = False
+        self.abort: Callable[[], None] | None = None
+
+    def push(self, item: Any) -> None:
+        self.items.append(item)
+        grew, self.grew = self.grew, Future()
+        grew.set_result(None)
+
+    def release(self) -> None:
+        """Wake those who wait for it."""
+        self.done.set_result(None)
+        self.grew.set_result(None)
+
+    def cancel(self) -> None:
+        self.cancelled, self.usable = True, False
+        if abort := self.abort:
+            abort()
+
+
+class Table:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.entries: dict[bytes, list[Entry]] = {}
+        self.early: list[Entry] = []
+        self.flying: set[Entry] = set()
+        self.failed: set[bytes] = set()  # sent early once, in vain: left to the real run
+        self.counts = {Effect.NONE: 0, Effect.MEMORY: 0, Effect.WORLD: 0}
+        self.arrivals = 0  # tells the scout that the real run moved while it was reading
+        self.closed = False
+
+    def count(self, effect: Effect) -> None:
+        if effect:
+            with self.lock:
+                self.counts[Effect.MEMORY] += 1
+                self.counts[Effect.WORLD] += effect == Effect.WORLD
+
+    def fresh(self, entry: Entry) -> bool:
+        return entry.usable and entry.count == self.counts[entry.request.spoilt_by]
+
+    def find(
+        self, request: Request, claimed: Container[Entry] = (), wanted: Entry | None = None
+    ) -> Entry | None:
+        """The entry that a call with this request would take now."""
+        entries = self.entries.get(request.key or b"", ())
+        for entry in (wanted, *entries) if wanted in entries else entries:
+            assert entry
+            shared = request.shared and entry.request.shared
+            if self.fresh(entry) and (shared or not (entry.takers or entry in claimed)):
+                return entry
+        return None
+
+    def add(self, request: Request, now: float, *, early: bool) -> Entry:
+        entry = Entry(request, self.counts[request.spoilt_by], now, early=early)
+        if request.key and (early or request.shared):
+            kept = [other for other in self.entries.get(request.key, ()) if self.fresh(other)]
+            self.entries[request.key] = [*kept, entry]
+        if early:
+            self.early.append(entry)
+        self.flying.add(entry)
+        return entry
+
+    def take(self, request: Request, now: float, wanted: Entry | None) -> tuple[Entry, bool]:
+        """An entry for the real run, and whether the call is the taker's to make."""
+        with self.lock:
+            self.arrivals += 1
+            found = self.find(request, wanted=wanted)
+            entry = found or self.add(request, now, early=False)
+            entry.takers += 1
+            return entry, found is None
+
+    def unjoined(self) -> list[Entry]:
+        """The early calls in flight that the real run has not asked for yet."""
+        with self.lock:
+            return [entry for entry in self.flying if entry.early and not entry.takers]
+
+    def close(self) -> list[Entry]:
+        """Drop everything, and give the early calls that were still in flight."""
+        with self.lock:
+            self.closed = True
+            self.entries.clear()
+            flying = [entry for entry in self.flying if entry.early or entry.abort]
+        for entry in flying:
+            entry.cancel()
+        return flying

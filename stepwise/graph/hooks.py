@@ -1,0 +1,143 @@
+"""The hooks on LangGraph's loop: its start, each tick, each task and its end. They are private API."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from langgraph._internal._constants import CONF, CONFIG_KEY_READ
+from langgraph.pregel import _loop, _runner
+
+from stepwise import libraries
+from stepwise.calls.declared import tap_by_name
+from stepwise.calls.waiting import ASYNC, SYNC, Sync, finish
+from stepwise.graph import prebuilt, primitives
+from stepwise.graph.level import Level, open_level
+from stepwise.settings import Settings
+
+__all__ = ["install", "prebuilt", "primitives"]
+
+_levels: dict[int, Level] = {}  # by the id of a live loop's channels, which each of its tasks refers to
+_lock = threading.Lock()
+_installed = False
+
+
+def install(settings: Settings) -> None:
+    global _installed
+    with _lock:
+        if not _installed:
+            hooks = [
+                (_loop.SyncPregelLoop, "__enter__", _enter),
+                (_loop.AsyncPregelLoop, "__aenter__", _aenter),
+                (_loop.SyncPregelLoop, "__exit__", _exit),
+                (_loop.AsyncPregelLoop, "__aexit__", _aexit),
+                (_loop.PregelLoop, "tick", _tick),
+                (_runner, "run_with_retry", _task),
+                (_runner, "arun_with_retry", _atask),
+            ]
+            # All are looked up before any is set, so that a missing one leaves LangGraph untouched.
+            for owner, name, hook, original in [(*row, getattr(row[0], row[1])) for row in hooks]:
+                setattr(owner, name, functools.wraps(original)(hook(original)))
+            _installed = True
+    libraries.install(strict=settings.strict)
+    tap_by_name(settings)
+
+
+def _opened(loop: Any, *, is_async: bool) -> None:
+    if level := open_level(loop, is_async=is_async):
+        _levels[id(loop.channels)] = level
+
+
+def _enter(original: Any) -> Any:
+    def enter(loop: Any) -> Any:
+        entered = original(loop)
+        try:
+            _opened(loop, is_async=False)
+        except BaseException as error:
+            loop.__exit__(type(error), error, error.__traceback__)
+            raise
+        return entered
+
+    return enter
+
+
+def _aenter(original: Any) -> Any:
+    async def enter(loop: Any) -> Any:
+        entered = await original(loop)
+        try:
+            _opened(loop, is_async=True)
+        except BaseException as error:
+            await loop.__aexit__(type(error), error, error.__traceback__)
+            raise
+        return entered
+
+    return enter
+
+
+async def _leave(io: Sync, original: Callable[[], Any], loop: Any, error: BaseException | None) -> Any:
+    level = _levels.get(id(loop.channels))
+    if level is None:
+        return await io.call(original)
+    level.stop()
+    try:
+        return await io.call(original)  # it waits for the tasks that are still running
+    finally:
+        del _levels[id(loop.channels)]
+        await level.close(io, error)
+
+
+def _exit(original: Any) -> Any:
+    def exit(loop: Any, *details: Any) -> Any:
+        if id(loop.channels) not in _levels:
+            return original(loop, *details)
+        return finish(_leave(SYNC, functools.partial(original, loop, *details), loop, details[1]))
+
+    return exit
+
+
+def _aexit(original: Any) -> Any:
+    async def exit(loop: Any, *details: Any) -> Any:
+        return await _leave(ASYNC, functools.partial(original, loop, *details), loop, details[1])
+
+    return exit
+
+
+def _tick(original: Any) -> Any:
+    def tick(loop: Any, *args: Any, **kwargs: Any) -> Any:
+        more = original(loop, *args, **kwargs)
+        if more and (level := _levels.get(id(loop.channels))):
+            level.tick()
+        return more
+
+    return tick
+
+
+def _level_of(task: Any) -> Level | None:
+    if not _levels:
+        return None
+    arguments = getattr(task.config.get(CONF, {}).get(CONFIG_KEY_READ), "args", ())
+    return _levels.get(id(arguments[1])) if arguments[1:] else None
+
+
+def _task(original: Any) -> Any:
+    def run_with_retry(task: Any, *args: Any, **kwargs: Any) -> Any:
+        if (level := _level_of(task)) is None:
+            return original(task, *args, **kwargs)
+        with level.step_for(task) as ready:
+            return original(ready, *args, **kwargs)
+
+    return run_with_retry
+
+
+def _atask(original: Any) -> Any:
+    async def run_with_retry(task: Any, *args: Any, **kwargs: Any) -> Any:
+        if (level := _level_of(task)) is None:
+            return await original(task, *args, **kwargs)
+        if level.looking:
+            await ASYNC.wait(level.looking)
+        with level.step_for(task) as ready:
+            return await original(ready, *args, **kwargs)
+
+    return run_with_retry

@@ -1,0 +1,127 @@
+"""Which of the foreseen calls to start now.
+
+A call goes early only if the real run has something to wait for first. Where room is short, the
+call with the longest chain behind it goes first, and room is kept for what the real run will ask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, cast
+
+from langchain_core.runnables.config import var_child_runnable_config
+
+from stepwise.calls import hosts
+from stepwise.calls.context import Here, Step
+from stepwise.calls.making import start_early
+from stepwise.calls.request import Effect
+from stepwise.graph import waste
+from stepwise.graph.foresight import Outlook
+from stepwise.plan.ahead import chain_lengths
+from stepwise.scout.findings import Foreseen
+from stepwise.trace.model import Decision
+
+if TYPE_CHECKING:
+    from stepwise.graph.run import Run
+
+
+class Launcher:
+    def __init__(self, run: Run) -> None:
+        self.run, self.table, self.settings = run, run.table, run.settings
+        self.guesses = waste.Guesses(run.settings)
+
+    def may_guess(self) -> bool:
+        return self.settings.speculate and self.settings.mode == "on"
+
+    def launch(self, outlook: Outlook, arrivals: int | None) -> bool:
+        """Start what may start. False if the real run moved during the reading, which is then out of date."""
+        ready = [call for call in outlook.unstarted() if self._allowed(call, outlook)]
+        outlook.promising |= bool(ready)
+        if self.settings.mode != "on":
+            return True
+        if len(ready) > 1 and (outlook.limit or any(len(ready) > self._room(call) for call in ready)):
+            lengths = chain_lengths({call.uid: call.needs for call in outlook.calls})
+            ready.sort(key=lambda call: -lengths[call.uid])
+        for call in ready:
+            if self._room(call) <= 0 or not self._within_limits(call, outlook):
+                continue
+            if outlook.guessing and (reason := self.guesses.refuses(call)):
+                self.run.recorder.decide(
+                    Decision("budget", False, call.step, reason, call.site and str(call.site))
+                )
+            elif not self._start(call, outlook, arrivals):
+                return False
+        return arrivals in (None, self.table.arrivals)
+
+    def _allowed(self, call: Foreseen, outlook: Outlook) -> bool:
+        request, settings = call.request, call.settings
+        if outlook.previewing:
+            switch = settings.early_tools and request.spoilt_by != Effect.NONE
+        else:
+            switch = settings.early_steps if call.whole else settings.call_ahead
+        usable = not (request.is_async and self.run.loop is None) and request.key not in self.table.failed
+        allowed = settings.mode == self.settings.mode and (
+            settings.speculate or not outlook.guessing or settings.mode == "observe"
+        )
+        return switch and usable and allowed and call.behind
+
+    def _room(self, call: Foreseen) -> int:
+        return hosts.host(call.request.host).room(call.settings.max_calls_per_host)
+
+    def _within_limits(self, call: Foreseen, outlook: Outlook) -> bool:
+        for limit in call.limits:
+            # The real run takes these places in order, so only the first few calls may have one.
+            waiting = (
+                other
+                for other in outlook.calls
+                if limit in other.limits and not (other.entry and other.entry.ended)
+            )
+            if not any(other is call for other, _ in zip(waiting, range(limit.calls), strict=False)):
+                return False
+        return not outlook.limit or len(self.table.unjoined()) < outlook.limit - _kept_for_real_run(outlook)
+
+    def _start(self, call: Foreseen, outlook: Outlook, arrivals: int | None) -> bool:
+        request, table = call.request, self.table
+        assert request.prepare and call.variables is not None
+        try:
+            send = request.prepare()
+        except Exception:  # an argument that cannot be copied
+            send = None
+        with table.lock:
+            if table.closed or arrivals not in (None, table.arrivals) or not self.run.root.running:
+                return False
+            call.entry = call.entry or (table.find(request) if request.shared else None)
+            if send is None or call.made or call.entry:
+                return True
+            entry = call.entry = table.add(request, self.run.recorder.now(), early=True)
+            entry.guessed, entry.step, entry.site = outlook.guessing, call.step, call.site and str(call.site)
+        if outlook.guessing:
+            self.guesses.sent(call, entry)
+        variables = call.variables.copy()
+        variables.run(var_child_runnable_config.set, {**self.run.root.loop.config, "callbacks": None})
+        start_early(Here(cast(Step, Early(self.run, call)), None), entry, send, variables)
+        return True
+
+    def close(self) -> None:
+        self.guesses.settle([made.entry for made in self.run.scouting.dependencies.made])
+
+
+class Early:
+    """Stands for the step that an early call belongs to, which has not begun."""
+
+    def __init__(self, run: Run, call: Foreseen) -> None:
+        self.run, self.name, self.settings = run, call.step, call.settings
+        self.scope, self.heard = run.root.scope, bool(run.root.handlers)
+        self.max_concurrency, self.wants_frames = None, False
+
+    def queued(self, ms: float) -> None:
+        """Nothing waits for an early call yet."""
+
+
+def _kept_for_real_run(outlook: Outlook) -> int:
+    """The most calls that the real run may have in flight at once, among those not yet ended."""
+    lanes: dict[Hashable, set[Hashable]] = {}
+    for call in outlook.calls:
+        if not (call.entry and call.entry.ended) and (call.made or not call.entry):
+            lanes.setdefault(call.superstep, set()).add(call.uid if call.concurrent else call.uid[0])
+    return max(map(len, lanes.values()), default=1)

@@ -1,0 +1,167 @@
+"""One live loop of a run: the graph that was invoked, or a subgraph inside one of its steps."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Hashable
+from concurrent.futures import Future
+from functools import cached_property, partial
+from typing import Any
+
+from langgraph._internal._constants import CONF, CONFIG_KEY_RESUMING, PUSH
+from langgraph.constants import START
+
+from stepwise import libraries, scopes
+from stepwise.calls.context import active
+from stepwise.calls.declared import tap_by_name
+from stepwise.calls.request import Effect
+from stepwise.calls.waiting import Sync, in_thread
+from stepwise.errors import StepwiseError
+from stepwise.graph.marker import Marked
+from stepwise.graph.run import Run
+from stepwise.graph.step import Step
+from stepwise.scopes import Scope
+from stepwise.settings import Settings
+
+
+def open_level(loop: Any, *, is_async: bool) -> Level | None:
+    """A new run for a wrapped graph, or a part of the run that this graph was called in."""
+    here, marked = active(), loop.specs if isinstance(loop.specs, Marked) else None
+    if (here is None and marked is None) or (here and here.within):
+        return None
+    parent = here.step.owner if here and isinstance(here.step, Step) else None
+    scope, asked = scopes.current.get(), loop.config.get(CONF, {}).get("stepwise")
+    if parent and parent.scope != scope:
+        scope = scope.narrowed(
+            {"tenant": parent.scope.tenant, "local_only": parent.scope.local_only}, trusted=False
+        )
+    scope = scope if asked is None else scope.narrowed(asked, trusted=False)
+    if here and parent:
+        settings = parent.settings.stricter(marked.settings) if marked else parent.settings
+        return Level(parent.run, loop, settings, scope, parent, here, is_async=is_async)
+    assert marked is not None
+    if marked.settings.mode == "off" and not scope.local_only:
+        return None
+    run = Run(
+        marked, loop.config.get("run_name") or marked.name, asyncio.get_running_loop() if is_async else None
+    )
+    run.root = level = Level(run, loop, marked.settings, scope, None, None, is_async=is_async)
+    trace, thread = run.recorder.trace, loop.config.get(CONF, {}).get("thread_id")
+    trace.latency, trace.tenant, trace.resumed = scope.latency, scope.tenant, level.resuming
+    trace.thread = None if thread is None else hashlib.sha256(ascii(str(thread)).encode()).hexdigest()[:16]
+    return level
+
+
+class Level:
+    def __init__(
+        self,
+        run: Run,
+        loop: Any,
+        settings: Settings,
+        scope: Scope,
+        parent: Step | None,
+        here: Any,
+        *,
+        is_async: bool,
+    ):
+        self.run, self.loop, self.settings, self.scope, self.parent, self.is_async = (
+            run,
+            loop,
+            settings,
+            scope,
+            parent,
+            is_async,
+        )
+        self.span = here.span if here else None
+        self.aside = bool(here and here.aside)
+        self.path: tuple[Hashable, ...] = (parent.uid, len(parent.children)) if parent else ()
+        self.variables = contextvars.copy_context()
+        self.resuming = bool(loop.config.get(CONF, {}).get(CONFIG_KEY_RESUMING))
+        self.handlers: list[Any] = loop.manager.inheritable_handlers if loop.manager else []
+        limits = [loop.config.get("max_concurrency"), parent and parent.max_concurrency]
+        self.max_concurrency: int | None = min(filter(None, limits), default=None)
+        self.steps: dict[str, Step] = {}
+        self.laps: Counter[str] = Counter()
+        self.ticks = 0
+        self.ticked_ms = 0.0
+        self.running = 0  # at 0 LangGraph may be changing the channels, so the scout keeps out
+        self.impure = Effect.NONE
+        self.looking: Future[None] | None = None
+        self.outcome: tuple[Any, BaseException | None] | None = None
+        if parent:
+            parent.children.append(self)
+            parent.moved_on()
+
+    @cached_property
+    def signature(self) -> str:
+        return signature_of(self.loop.nodes)
+
+    def tick(self) -> None:
+        """A superstep is about to run."""
+        try:
+            self._tick()
+        except Exception as error:
+            self.run.fault(error)
+
+    def _tick(self) -> None:
+        run = self.run
+        run.table.count(self.impure)  # reducers and validators ran between the supersteps
+        self.impure, self.ticked_ms, self.looking = Effect.NONE, run.recorder.now(), None
+        tasks = self.loop.tasks
+        steps = {id: Step(self, task, self._uid(task)) for id, task in tasks.items()}
+        with run.table.lock:
+            run.table.arrivals += 1
+            self.laps.update({task.name for task in tasks.values()})
+            self.steps, self.running = steps, sum(not step.finished for step in steps.values())
+            self.ticks += 1
+        if self.ticks == 1 or libraries.due():
+            libraries.install(strict=self.settings.strict)
+            tap_by_name(self.settings)
+        if not run.scouting.wanted(self):
+            return
+        first = next((step for step in steps.values() if not step.finished), None)
+        if first and first.name == START and len(self.loop.nodes[START].flat_writers) == 1:
+            first.verdict = None  # it only copies the input, so there is nothing to read until the next tick
+        elif first and self.is_async:
+            self.looking = in_thread(
+                partial(run.scouting.look, first)
+            )  # it opens files, which a loop must not
+        elif first:
+            run.scouting.look(first)
+
+    def _uid(self, task: Any) -> tuple[Hashable, ...]:
+        return self.path, task.name, self.laps[task.name], task.path[1] if task.path[0] == PUSH else None
+
+    def step_for(self, task: Any) -> Step:
+        """A task that was not in the tick is a `@task` that a step called, or an error handler."""
+        if step := self.steps.get(task.id):
+            return step
+        here = active()
+        caller = here.step if here and isinstance(here.step, Step) and here.step.level is self else None
+        return Step(self, task, (self.path, task.name, task.id), caller)
+
+    def stop(self) -> None:
+        """The loop is ending, so nothing more is started."""
+        self.running = 0
+        if self.parent is None:
+            self.run.stop()
+
+    async def close(self, io: Sync, error: BaseException | None) -> None:
+        if self.loop.status == "out_of_steps":
+            error = error or StepwiseError("GraphRecursionError")
+        self.outcome = self.loop.output, error
+        self.run.table.count(self.impure)
+        self.steps = {}
+        if self.parent is None:
+            await self.run.close(io, error, out_of_steps=self.loop.status == "out_of_steps")
+        elif error and self.parent:
+            self.parent.verdict = None
+
+
+def signature_of(nodes: Any) -> str:
+    """Names a graph in the history of its branches."""
+    return f"{zlib.crc32(ascii(sorted(nodes)).encode()):08x}"

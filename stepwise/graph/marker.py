@@ -1,0 +1,46 @@
+"""The mark on a wrapped graph, and what is remembered of the graph between runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from stepwise.settings import Settings
+
+FRUITLESS_RUNS = 2
+FRUITLESS_RUNS_WHILE_LEARNING = 8
+LOOK_AGAIN_EVERY = 20
+
+
+class Marked(dict[str, Any]):
+    """A wrapped graph's channels."""
+
+    def __init__(
+        self, channels: dict[str, Any], name: str, settings: Settings, options: dict[str, Any]
+    ) -> None:
+        super().__init__(channels)
+        self.name = name
+        self.settings = settings
+        self.options = options
+        self.record = Record()
+
+    def __reduce__(self) -> Any:
+        return Marked, (dict(self), self.name, self.settings, self.options)
+
+
+class Record:
+    """Turns the scout off for a graph where it finds nothing, for as long as runs look the same."""
+
+    def __init__(self) -> None:
+        self.fruitless = 0
+        self.calls: Counter[str] = Counter()  # the most calls that each step made in those runs
+
+    def dormant(self, settings: Settings) -> bool:
+        patience = FRUITLESS_RUNS_WHILE_LEARNING if settings.speculate else FRUITLESS_RUNS
+        return self.fruitless >= patience and self.fruitless % LOOK_AGAIN_EVERY != 0
+
+    def note(self, calls: dict[str, int], *, fruitful: bool) -> None:
+        self.fruitless = 0 if fruitful else self.fruitless + 1
+        self.calls = Counter(
+            {step: max(self.calls[step], calls.get(step, 0)) for step in {*self.calls, *calls}}
+        )

@@ -1,0 +1,231 @@
+"""Reading one step or router on a state, and remembering the reading for as long as it holds.
+
+It holds while the keys that it read have the same values, its calls have the same outcomes, and
+nothing before it has stored anything new. So a pass over many steps reads only those that changed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from stepwise.calls.request import Effect
+from stepwise.graph.reading import RunReader
+from stepwise.scout import calling, containers
+from stepwise.scout.concrete import Settle, attributes_of
+from stepwise.scout.findings import Findings, Foreseen, Hold, Obstacle
+from stepwise.scout.heap import EVERYTHING, same
+from stepwise.scout.values import MISSING, Needs, NotUnderstood, Raised
+
+ROOT = "__root__"
+
+
+@dataclass(eq=False, slots=True)
+class Part:
+    setting: Any
+    values: dict[str, Any]
+    reads: set[Any]
+    own_reads: set[Any]  # without those of handing the whole state back
+    found: Findings
+    result: Any  # or the `Raised` that ended it
+    calls: list[Foreseen]  # its subgraphs' too
+    obstacles: list[Obstacle]
+    waits: list[Needs]
+    stores: list[tuple[Any, Any]]
+    after: tuple[Hold, bool, int, int, bool]
+
+    def outcome(self, found: list[Findings]) -> Any:
+        found.append(self.found)
+        if isinstance(self.result, Raised):
+            raise self.result
+        return self.result
+
+
+def read(
+    r: RunReader,
+    key: Hashable,
+    values: dict[str, Any],
+    mapper: Any,
+    run: Callable[[Any], Any],
+    digest: Callable[[Any], Any],
+) -> Part:
+    """Read `run(state)`. `values` holds the state's keys, or the whole input under ROOT."""
+    real = r.running.stamp() if r.running else r.table.counts[Effect.MEMORY]
+    setting = real, r.hold, r.busy, r.stored, r.limits, r.concurrent, tuple(r.doubts), r.trusted
+    part = None if r.muted else r.foresight.parts.get(key)
+    if part is None or part.setting != setting or not _still_holds(r, part, values):
+        part = _read_twice(r, setting, values, mapper, run, digest)
+        if not r.muted:
+            r.foresight.parts[key] = part
+    for owner, content in part.stores:
+        r.heap.replace(owner, content)
+    r.heap.snapshot()
+    r.stored = part if part.stores else r.stored
+    r.behind |= part.found.sleeps or part.found.slow or r.behind_beside
+    return part
+
+
+def _still_holds(r: RunReader, part: Part, values: dict[str, Any]) -> bool:
+    names = {*values, *part.values} if EVERYTHING in part.reads else part.reads
+    if not all(same(part.values.get(name, MISSING), values.get(name, MISSING)) for name in names):
+        return False
+    before = _position(r)
+    for call in part.calls:
+        if r.admit(call) is not call.answer:
+            _rewind(r, before)
+            return False
+    r.hold, r.busy, blocks, effects, wants_guesses = part.after
+    r.blocks, r.effects, r.wants_guesses = (
+        r.blocks + blocks,
+        r.effects + effects,
+        r.wants_guesses or wants_guesses,
+    )
+    r.obstacles += part.obstacles
+    r.waits += part.waits
+    return True
+
+
+def _position(r: RunReader) -> tuple[Any, ...]:
+    counts = len(r.calls), len(r.obstacles), len(r.waits)
+    state = {
+        name: getattr(r, name)
+        for name in (
+            "unstarted",
+            "untaken",
+            "behind",
+            "behind_beside",
+            "hold",
+            "busy",
+            "blocks",
+            "effects",
+            "live",
+        )
+    }
+    return counts, state, set(r.claimed), set(r.matched)
+
+
+def _rewind(r: RunReader, position: tuple[Any, ...]) -> None:
+    (calls, obstacles, waits), state, r.claimed, matched = position
+    del r.calls[calls:], r.obstacles[obstacles:], r.waits[waits:]
+    r.matched.intersection_update(matched)
+    vars(r).update(state)
+
+
+def _read_twice(r: RunReader, *arguments: Any) -> Part:
+    """Only the end of a reading shows which GETs go unused. They are effects, so it is read again with them."""
+    before, heap, unused = _position(r), r.heap.snapshot(), set[Hashable]()
+    while True:
+        part = _read(r, unused, *arguments)
+        fresh = {call.uid[1] for call in part.found.unread} - unused
+        if not fresh or (isinstance(part.result, Raised) and part.found.unread[-1].made):
+            return part
+        unused |= fresh
+        _rewind(r, before)
+        r.heap.restore(heap)
+
+
+def _read(
+    r: RunReader,
+    unused: set[Hashable],
+    setting: Any,
+    values: dict[str, Any],
+    mapper: Any,
+    run: Any,
+    digest: Any,
+) -> Part:
+    heap, found, reads = r.heap, Findings(), set[Any]()
+    calls, obstacles, waits, blocks, effects = (
+        len(r.calls),
+        len(r.obstacles),
+        len(r.waits),
+        r.blocks,
+        r.effects,
+    )
+    start, outer = heap.snapshot(), heap.born
+    heap.born = {}
+    own_reads: set[Any] = set()
+
+    def whole() -> Any:
+        try:
+            result = run(_state(r, values, mapper, reads))
+            own_reads.update(reads)
+            return digest(result)
+        except NotUnderstood as problem:
+            return digest(calling.not_understood(r, None, str(problem)))
+
+    fresh: dict[str, Any] = {
+        "visits": type(r.visits)(),
+        "occurrences": type(r.occurrences)(),
+        "path": (),
+        "site": None,
+        "frames": [],
+    }
+    try:
+        with r.using(found=found, unused=unused, home=None, context=dict(r.context), **fresh):
+            result = r.end_of(whole)
+        settle = Settle(heap)
+        result = result if isinstance(result, Raised) else settle.visit(result, 0)
+        changed = [
+            at for at, now in heap.overlay.items() if at not in heap.born and now is not start.overlay.get(at)
+        ]
+        stores = [(heap.objects[at], _settled(settle, heap.overlay[at])) for at in changed]
+    except BaseException:
+        for call in found.unread:
+            call.held = Obstacle("budget", "the step was not read far enough to see this reply used")
+        r.obstacles += found.obstacles
+        raise
+    finally:
+        heap.born = outer
+        heap.restore(start)
+    r.obstacles += found.obstacles
+    after = r.hold, r.busy, r.blocks - blocks, r.effects - effects, r.wants_guesses
+    return Part(
+        setting,
+        dict(values),
+        reads,
+        own_reads,
+        found,
+        result,
+        r.calls[calls:],
+        r.obstacles[obstacles:],
+        r.waits[waits:],
+        stores,
+        after,
+    )
+
+
+def _settled(settle: Settle, content: Any) -> Any:
+    return settle.visit(settle.heap.new(content) if type(content) in containers.CONTAINERS else content, 0)
+
+
+def _state(r: RunReader, values: dict[str, Any], mapper: Any, reads: set[Any]) -> Any:
+    """The step's input, watched for the keys that are read from it."""
+    if ROOT in values:
+        reads.add(EVERYTHING)
+        return values[ROOT]
+    state = watched = r.heap.new(dict(values))
+    if mapper is not None:
+        schema = getattr(mapper, "args", [None])[0]
+        state = (
+            calling.call(r, schema, [], state)
+            if isinstance(schema, type)
+            else calling.call(r, mapper, [state], {})
+        )
+        watched = attributes_of(state)
+        if (
+            watched is None
+            or r.found.obstacles
+            or hasattr(schema, "__post_init__")
+            or _has_validators(schema)
+        ):
+            reads.add(EVERYTHING)
+    if watched is not None:
+        r.heap.objects[id(watched)] = watched
+        r.heap.watched[id(watched)] = reads
+    return state
+
+
+def _has_validators(schema: Any) -> bool:
+    decorators = getattr(schema, "__pydantic_decorators__", None)
+    return bool(decorators and (decorators.model_validators or decorators.root_validators))

@@ -1,0 +1,148 @@
+"""What `ToolNode` does, for the scout. `create_agent` and its middleware are read from their source."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.prebuilt.tool_node import ToolCallRequest, ToolRuntime
+from langgraph.types import Command
+
+from stepwise.graph.primitives import runtime_of
+from stepwise.libraries import runnables
+from stepwise.libraries.messages import pending_message
+from stepwise.libraries.runnables import Mode
+from stepwise.scout import attributes, calling, containers, iteration, objects, operators
+from stepwise.scout.knowledge import knows
+from stepwise.scout.known.concurrency import Future
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import MISSING, Awaitable, Builtin, NotUnderstood, Raised, Unknown
+
+_NODE = "langgraph.prebuilt.tool_node.ToolNode"
+
+
+def _tool_calls(r: Reader, node: Any, value: Any) -> tuple[Any, Any, bool]:
+    """The calls to make, the state to inject, and whether the result is a bare list."""
+    if type(value) is dict and containers.find(r, value, "__type") == "tool_call_with_context":
+        return [containers.get_item(r, value, "tool_call")], containers.get_item(r, value, "state"), False
+    is_list = operators.kind_of(r, value) is list
+    if is_list and operators.kind_of(r, containers.get_item(r, value, -1)) in (dict, None):
+        return value, r.context.get("state"), False
+    key = node._messages_key
+    messages = (
+        value
+        if is_list
+        else containers.get_item(r, value, key)
+        if operators.kind_of(r, value) in (dict, None)
+        else attributes.get(r, value, key)
+    )
+    elements = iteration.items(r, messages)
+    for message in [] if isinstance(elements, Unknown) else reversed(elements):
+        found = objects.is_a(r, message, AIMessage)
+        if found is True:
+            return attributes.get(r, message, "tool_calls"), value, is_list
+        if found is not False:
+            break
+    return Unknown(list, r.needs(elements)), value, is_list
+
+
+def _run_all(mode: Mode, r: Reader, node: Any, value: Any, config: Any, runtime: Any) -> Any:
+    calls, state, is_list = _tool_calls(r, node, value)
+    futures = r.heap.new([])
+
+    def start(call: Any) -> None:
+        containers.change(
+            r, futures, "append", [Future(r, partial(_run_one, r, node, call, state, mode))], {}
+        )
+
+    iteration.for_each(r, calls, start, "tool calls")
+    outputs = containers.build(
+        r, list, calling.call(r, map, [Builtin(lambda r, f: calling.method(r, f, "result")), futures], {})
+    )
+    content = r.heap.read(outputs)
+    kinds = [
+        operators.kind_of(r, output) for output in ([content.item] if type(content) is Unknown else content)
+    ]
+    if all(kind is ToolMessage for kind in kinds):
+        return outputs if is_list else r.heap.new({node._messages_key: outputs})
+    if type(content) is Unknown or not set(kinds) <= {ToolMessage, Command}:
+        return Unknown(None if type(content) is not Unknown else Command, r.needs(outputs))
+    return r.heap.new(
+        [o if kind is Command else {node._messages_key: [o]} for o, kind in zip(content, kinds, strict=True)]
+    )
+
+
+def _run_one(r: Reader, node: Any, call: Any, state: Any, mode: Mode) -> Any:
+    name = containers.get_item(r, call, "name")
+    tool = containers.present(
+        r, containers.find(r, node.tools_by_name, name), None if type(name) is str else MISSING
+    )
+    base = runtime_of(r)
+    shared = {field: attributes.get(r, base, field) for field in ("context", "store", "stream_writer")}
+    runtime = objects.made(
+        r,
+        ToolRuntime,
+        state=state,
+        tool_call_id=containers.get_item(r, call, "id"),
+        config=runnables.config_of(r),
+        **shared,
+    )
+    request = objects.made(r, ToolCallRequest, tool_call=call, tool=tool, state=state, runtime=runtime)
+
+    def execute(r: Reader, request: Any) -> Any:
+        return _execute(
+            r, node, *(attributes.get(r, request, field) for field in ("tool", "tool_call", "runtime")), mode
+        )
+
+    wrapper = (mode.is_async and node._awrap_tool_call) or node._wrap_tool_call
+    if wrapper is None:
+        return execute(r, request)
+    awaits = wrapper is node._awrap_tool_call
+    handler = Builtin((lambda r, request: Awaitable(partial(execute, r, request))) if awaits else execute)
+    result = calling.call(r, wrapper, [request, handler], {})
+    return calling.awaited(r, result) if awaits else result
+
+
+def _execute(r: Reader, node: Any, tool: Any, call: Any, runtime: Any, mode: Mode) -> Any:
+    if type(tool) is Unknown:
+        tools = list(tool.options or node.tools_by_name.values())
+        return r.fork(tool, [partial(_execute, r, node, option, call, runtime, mode) for option in tools])
+    if tool is None or tool is MISSING:
+        return pending_message(ToolMessage, frozenset(), id=None)
+    args, call_id = containers.get_item(r, call, "args"), containers.get_item(r, call, "id")
+    injected = node._injected_args.get(tool.name)
+    if injected and injected.all_injected_keys:
+        args = _inject(r, tool, args, injected, runtime)
+    try:
+        return runnables.run(
+            r, tool, r.heap.new({"name": tool.name, "args": args, "id": call_id, "type": "tool_call"}), mode
+        )
+    except Raised as raised:
+        if not node._handle_tool_errors or raised.error is None:
+            raise
+        # Whether the node handles this error or raises it, the real run will show.
+        r.block("not-understood", f"the tool {tool.name} fails")
+        if callable(handler := node._handle_tool_errors) and not isinstance(handler, type) and not r.doubts:
+            r.end_of(partial(calling.call, r, handler, [raised.error], {}))
+        return pending_message(ToolMessage, frozenset(), id=None)
+
+
+def _inject(r: Reader, tool: Any, args: Any, injected: Any, runtime: Any) -> Any:
+    content = r.heap.read(args)
+    if type(content) is Unknown:
+        content = {name: Unknown(None, content.needs) for name in tool.args}
+    given, state = dict(content), attributes.get(r, runtime, "state")
+    if state is None:
+        raise NotUnderstood("the state of this tool")
+    for name, field in injected.state.items():
+        get = containers.get_item if type(state) is dict else attributes.get
+        given[name] = get(r, state, field) if field else state
+    given |= {injected.store: attributes.get(r, runtime, "store")} if injected.store else {}
+    return r.heap.new(given | ({injected.runtime: runtime} if injected.runtime else {}))
+
+
+knows(f"{_NODE}._func")(partial(_run_all, Mode()))
+knows(f"{_NODE}._afunc")(
+    lambda r, *args, **kwargs: Awaitable(partial(_run_all, Mode(True), r, *args, **kwargs))
+)

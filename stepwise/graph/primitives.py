@@ -1,0 +1,222 @@
+"""What LangGraph's own functions do, for the scout: subgraphs, interrupts, tasks, the config and the store."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from langgraph.constants import START
+from langgraph.runtime import Runtime
+from langgraph.types import Send
+
+from stepwise.calls.keys import key_or_none
+from stepwise.graph import walking
+from stepwise.graph.level import signature_of
+from stepwise.graph.marker import Marked
+from stepwise.graph.reading import RunReader
+from stepwise.libraries import handlers, runnables
+from stepwise.libraries.runnables import Mode, runnable
+from stepwise.scout import attributes, calling, containers, objects
+from stepwise.scout.findings import Hold
+from stepwise.scout.heap import same
+from stepwise.scout.kinds import DATA_CLASSES
+from stepwise.scout.knowledge import effects, knows, under
+from stepwise.scout.known.concurrency import Future
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import HARMLESS, MISSING, Awaitable, NotUnderstood, Pending, Raised, Unknown
+
+DATA_CLASSES.append("langgraph.types.Overwrite")
+
+
+@knows("langgraph.types.interrupt")
+def _interrupt(r: Reader, value: Any, **options: Any) -> Unknown:
+    r.block("interrupt", "it pauses the run for a person")
+    r.busy = True
+    return Unknown()
+
+
+@knows("langgraph.types.Send")
+def _send(r: Reader, node: Any, arg: Any, **options: Any) -> Any:
+    send = objects.blank(r, Send)
+    r.heap.write(r.box(send)).update(node=node, arg=arg)
+    return send
+
+
+def runtime_of(r: Reader) -> Any:
+    real = r.context.get("runtime")
+    fields = {name: getattr(real, name, None) for name in ("context", "store", "previous", "server_info")}
+    unknown = {
+        name: Unknown(fields=HARMLESS) for name in ("stream_writer", "heartbeat", "execution_info", "control")
+    }
+    runtime = objects.blank(r, Runtime)
+    for name, value in (fields | unknown).items():
+        r.heap.write(r.box(runtime))[name] = value
+    r.found.shows = True
+    return runtime
+
+
+def _config(r: Reader) -> Any:
+    r.found.shows = True
+    if r.context.get("config") is None:
+        raise Raised(RuntimeError("Called get_config outside of a runnable context"))
+    return r.heap.new(dict(runnables.config_of(r)))
+
+
+knows("langgraph.config.get_config")(_config)
+knows("langgraph.runtime.get_runtime")(lambda r, context_schema=None: runtime_of(r))
+knows("langgraph.config.get_stream_writer")(lambda r: attributes.get(r, runtime_of(r), "stream_writer"))
+knows("langgraph.config.get_store")(lambda r: attributes.get(r, runtime_of(r), "store"))
+
+_STORE = "langgraph.store.base.BaseStore"
+knows(*under(_STORE, "get search list_namespaces aget asearch alist_namespaces"))(
+    lambda r, store, *args, **kwargs: Unknown()
+)
+effects(*under(_STORE, "put aput delete adelete"), reason="it writes to the store")
+
+
+@runnable("langgraph._internal._runnable.RunnableCallable")
+def _callable(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
+    """A step or a router. A plain function in an async run goes to a thread, where its calls are sync."""
+    threaded = this.func and isinstance(this.afunc, partial)
+    function = this.afunc if mode.is_async and this.afunc and not threaded else this.func
+    if function is None or this.explode_args:
+        raise NotUnderstood("this kind of step")
+    given = this.kwargs | kwargs
+    for name, (attribute, _) in this.func_accepts.items():
+        if name == "config":
+            given[name] = _config(r)
+        else:
+            given[name] = (
+                Unknown()
+                if name == "error"
+                else runtime_of(r)
+                if name == "runtime"
+                else attributes.get(r, runtime_of(r), attribute)
+            )
+    result = calling.call(r, function, [value], given)
+    result = calling.awaited(r, result) if type(result) is Awaitable else result
+    return (
+        runnables.run(r, result, value, mode)
+        if this.recurse and issubclass(type(result), runnables.Runnable)
+        else result
+    )
+
+
+@knows("langgraph.func._TaskFunction.__call__")
+def _task(r: Reader, task: Any, /, *args: Any, **kwargs: Any) -> Future:
+    def work() -> Any:
+        if task.cache_policy:
+            r.block("cache", "this task may be answered from its cache")
+        result = calling.call(r, task.func, list(args), kwargs)
+        return calling.awaited(r, result) if type(result) is Awaitable else result
+
+    return Future(r, work)
+
+
+@runnable("langgraph.pregel.main.Pregel")
+def _subgraph(r: Reader, graph: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
+    """A graph inside a step. Its own steps count their effects, so here they only stand in the way of calls."""
+    if not isinstance(r, RunReader) or type(graph) is Unknown:
+        raise NotUnderstood("this graph")
+    r.found.nested = True
+    index = r.visits["subgraphs"] = r.visits["subgraphs"] + 1
+    child = _real_child(r, graph, value)
+    if child and child.outcome:
+        return (
+            child.outcome[0]
+            if child.outcome[1] is None and not mode.stream
+            else r.effect("failed", "a subgraph failed or was streamed")
+        )
+    try:
+        if child and not child.running:
+            raise walking.Stop(r.block("surprise", "the subgraph is between two steps"))
+        walk = walking.live(r, child) if child else _coming(r, graph, value, mode, kwargs, index - 1)
+        with r.using(running=None, concurrent=r.concurrent and not child):
+            values = walk.follow()
+    except walking.Stop as stop:
+        r.hold, r.behind = r.hold.plus(Hold(hard=stop.obstacle)), True
+        return Unknown(dict, stop.obstacle.needs)
+    channels = graph.output_channels
+    if mode.stream or set(kwargs) - {"context"}:
+        return Unknown(None, r.needs(values))
+    return (
+        values.get(channels, Unknown())
+        if isinstance(channels, str)
+        else r.heap.new({k: values[k] for k in channels if k in values})
+    )
+
+
+def _real_child(r: RunReader, graph: Any, value: Any) -> Any:
+    """The real run's invocation that this one is, if it has begun."""
+    if r.running is None or r.muted or (r.doubts and not r.only_parked()):
+        return None
+    children = [
+        c for c in r.running.children if c not in r.matched and _same_graph(c.loop.nodes, graph.nodes)
+    ]
+    if r.concurrent and children:
+        try:
+            given = r.real(value, carry=True)
+        except (Pending, NotUnderstood):
+            given = MISSING
+        children = [child for child in children if _same_input(child.loop.input, given)]
+    if not children:
+        return None
+    r.matched.add(children[0])
+    r.found.subgraphs.append(children[0])
+    r.passed()
+    return children[0]
+
+
+def _same_graph(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return one.keys() == other.keys() and all(one[name] is other[name] for name in one)
+
+
+def _same_input(real: Any, given: Any) -> bool:
+    return same(real, given) or (given is not MISSING and key_or_none(real) == (key_or_none(given) or b""))
+
+
+def _coming(
+    r: RunReader, graph: Any, value: Any, mode: Mode, kwargs: dict[str, Any], index: int
+) -> walking.Walk:
+    own = graph.config or {}
+    if (
+        graph.checkpointer not in (None, False)
+        or (r.running and r.context.get("resuming"))
+        or START not in graph.nodes
+    ):
+        raise walking.Stop(r.block("undecided", "this subgraph may start from a checkpoint of its own"))
+    config = runnables.merged(
+        r, {"callbacks": own.get("callbacks"), "configurable": own.get("configurable")}, adding=True
+    )
+    walk = walking.Walk(r, graph, graph.channels, (r.task, index), signature_of(graph.nodes))
+    walk.values = {
+        key: objects.shallow_copy(r, spec.value) for key, spec in walk.keys.items() if spec.is_available()
+    }
+    walk.tasks, walk.is_async, walk.cached = (
+        [walking.Task(START, value)],
+        mode.is_async,
+        graph.cache is not None,
+    )
+    limit = own.get("recursion_limit") or config.get("recursion_limit", 25)
+    walk.superstep, walk.last_superstep = -1, limit if type(limit) is int else 0
+    walk.before = kwargs.get("interrupt_before") or graph.interrupt_before_nodes
+    walk.after = kwargs.get("interrupt_after") or graph.interrupt_after_nodes
+    walk.settings = (
+        r.settings.stricter(graph.channels.settings) if isinstance(graph.channels, Marked) else r.settings
+    )
+    walk.context = {"config": config, "resuming": False}
+    if kwargs.get("context") is not None:
+        context = kwargs["context"]
+        if (
+            type(context) is dict
+            and isinstance(graph.context_schema, type)
+            and not issubclass(graph.context_schema, dict)
+        ):
+            context = calling.call(r, graph.context_schema, [], dict(containers.sized(r, context)))
+        walk.context["runtime"] = Runtime(
+            context=context, store=getattr(r.context.get("runtime"), "store", None)
+        )
+    limits = (r.limit, own.get("max_concurrency"), config.get("max_concurrency"))
+    r.limit = min((limit for limit in limits if type(limit) is int), default=None)
+    handlers.stand_before(r, handlers.listed(r, config["callbacks"]))
+    return walk

@@ -1,0 +1,220 @@
+"""A step of the real run: its span, the calls it has made, and the effects that it may have had.
+
+Rule 1 lives here. The scout's latest reading of the step, on its real input, says which effects
+may come before each call. Those are counted when the call arrives, and the rest when the step ends.
+With no reading, anything may have happened at any point.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import copy
+import dataclasses
+import sys
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from langgraph.constants import START
+
+from stepwise.calls import spans
+from stepwise.calls.context import Here, current
+from stepwise.calls.request import Effect, Request
+from stepwise.calls.table import Entry
+from stepwise.graph import whole_steps
+from stepwise.libraries.threads import frames_above
+from stepwise.scout.findings import Findings, Foreseen
+from stepwise.scout.frames import Live
+from stepwise.scout.heap import Pristine
+from stepwise.scout.source import is_framework
+from stepwise.trace.model import Span
+
+if TYPE_CHECKING:
+    from stepwise.graph.level import Level
+
+
+class Made:
+    """A call that the real run has asked for."""
+
+    def __init__(self, step: Step, request: Request, span: Span, *, nested: bool) -> None:
+        self.step, self.request, self.span = step, request, span
+        self.nested = nested  # inside declared code, which the scout need not have read
+        self.entry: Entry
+        self.own = False
+        self.surprise = False
+        self.places: list[tuple[str, int]] = []
+        self.uid: Hashable = None
+
+    def look(self) -> None:
+        self.step.run.scouting.look(self)
+
+
+class Step:
+    def __init__(
+        self, level: Level, task: Any, uid: tuple[Hashable, ...], caller: Step | None = None
+    ) -> None:
+        self.level, self.run, self.task, self.uid, self.caller = level, level.run, task, uid, caller
+        self.name: str = task.name
+        self.settings, self.scope, self.max_concurrency = level.settings, level.scope, level.max_concurrency
+        self.finished = bool(task.writes)
+        self.failed = False
+        self.span: Span | None = None
+        self.verdict: list[Findings] | None = None
+        self.whole: Request | None = None
+        self.made: list[Made] = []
+        self.children: list[Level] = []
+        self.pristine: Pristine = {}
+        # Where the real code was at one of its calls, and what its objects held then.
+        self.live: tuple[Made, dict[tuple[str, int], Live], Pristine, Any] | None = None
+        self._queued_ms = 0.0
+
+    @property
+    def owner(self) -> Step:
+        """The step that the scout reads this one's code as part of."""
+        return self.caller.owner if self.caller else self
+
+    @property
+    def heard(self) -> bool:
+        return bool(self.level.handlers)
+
+    @property
+    def wants_frames(self) -> bool:
+        return self.run.reading
+
+    def stamp(self) -> Any:
+        """Changes whenever the real run has moved within this step."""
+        inside = [
+            (c.ticks, c.running, c.outcome is None, [s.stamp() for s in list(c.steps.values())])
+            for c in self.children
+        ]
+        return id(self), len(self.made), self.finished, inside
+
+    # Running
+
+    def __enter__(self) -> Any:
+        recorder, here = self.run.recorder, current.get()
+        parent = here.span if self.caller and here else self.level.span
+        if self.name != START or self.verdict:
+            self.span = recorder.open("step", self.name, parent)
+            self.span.queue_ms = (
+                0.0 if self.caller or self.level.looking else max(0.0, self.span.start_ms - self._ready_ms())
+            )
+        self._token = self.span and recorder.enter(self.span)
+        self._here = current.set(Here(self, self.span or parent, aside=self.level.aside))
+        if not (self.whole or self.task.retry_policy):
+            return self.task
+        proc = copy.copy(self.task.proc)
+        if self.whole:
+            proc.steps = [whole_steps.taking(proc.steps[0], self.whole), *proc.steps[1:]]
+        if self.task.retry_policy:
+            self._count_attempts(proc)
+        return dataclasses.replace(self.task, proc=proc)
+
+    def _ready_ms(self) -> float:
+        return max(self.level.ticked_ms, self.run.scouting.looked_ms)
+
+    def _count_attempts(self, proc: Any) -> None:
+        attempts = -1
+
+        def counting(original: Any) -> Any:
+            def attempt(*args: Any, **kwargs: Any) -> Any:
+                nonlocal attempts
+                attempts += 1
+                if attempts and self.span:
+                    self.span.retries, self.owner.verdict, self.owner.failed = attempts, None, True
+                return original(*args, **kwargs)
+
+            return attempt
+
+        vars(proc).update({name: counting(getattr(proc, name)) for name in ("invoke", "ainvoke", "astream")})
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        current.reset(self._here)
+        run, level = self.run, self.level
+        if span := self.span:
+            run.recorder.leave(self._token)
+            span.end_ms = span.got_ms = run.recorder.now()
+            span.status, span.error = spans.outcome(error)
+            run.recorder.close(span)
+        if self.caller:
+            self.owner.verdict = None if error else self.owner.verdict
+            return
+        effect = Effect.WORLD if error else self.effects_before(None)
+        with run.table.lock:
+            run.table.count(effect)
+            run.table.arrivals += 1
+            level.impure = max(level.impure, effect)
+            level.running -= self.task.id in level.steps and level.running > 0
+            self.finished, self.failed = True, error is not None
+        run.scouting.finished(self, effect)
+
+    # What the taps ask
+
+    def open(self, request: Request, parent: Span | None) -> Span:
+        span = self.run.recorder.open(request.kind, request.name, parent)
+        span.queue_ms, self._queued_ms = self._queued_ms, 0.0
+        return span
+
+    def queued(self, ms: float) -> None:
+        self._queued_ms += ms
+
+    def expects_http(self) -> bool:
+        return any(call.request.kind == "http" for found in self.owner.verdict or () for call in found.calls)
+
+    def arrive(self, request: Request, span: Span, here: Here) -> Made:
+        owner, run = self.owner, self.run
+        again = next((made for made in owner.made[-64:] if made.span is span), None)
+        made = again or Made(owner, request, span, nested=here.aside)
+        request.shared &= self.settings.merge and self.settings.mode == "on"
+        with run.table.lock:
+            call = None if again else owner._foreseen(request)
+            if not (again or here.aside):
+                run.table.count(owner.effects_before(call))
+            made.entry, made.own = run.table.take(request, run.recorder.now(), call.entry if call else None)
+            if call:
+                call.made, call.entry, made.uid, span.site = (
+                    True,
+                    made.entry,
+                    call.uid,
+                    call.site and str(call.site),
+                )
+            if not again:
+                owner.made.append(made)
+        expected = call is not None and call.certain and not any(call.hold)
+        made.surprise = run.scouting.arrived(made, expected=expected or bool(again) or here.aside)
+        if made.surprise:
+            owner._note_frames(made, here)
+        return made
+
+    def _foreseen(self, request: Request) -> Foreseen | None:
+        calls = (call for found in self.verdict or () for call in found.calls)
+        return next((call for call in calls if not call.made and call.request.key == request.key), None)
+
+    def effects_before(self, until: Foreseen | None) -> Effect:
+        """What may have happened since the last call that was made: up to `until`, or up to the step's end."""
+        if self.verdict is None:
+            return Effect.WORLD
+        effect = loose = Effect.NONE
+        for found in self.verdict:
+            loose = max(loose, found.loose)
+            for call in found.calls:
+                effect = Effect.NONE if call.made and call.certain else max(effect, call.gap)
+                if call is until and call.certain:
+                    return max(effect, loose)
+            effect = max(effect, found.gap)
+        return max(effect, loose)
+
+    def moved_on(self) -> None:
+        """It has called a subgraph, whose reads must not be served from before what it did so far."""
+        self.run.table.count(self.effects_before(None))
+
+    def _note_frames(self, made: Made, here: Here) -> None:
+        live: dict[tuple[str, int], Live] = {}
+        for frame in frames_above(sys._getframe()) + here.frames:
+            code = frame.f_code
+            if not is_framework(frame.f_globals.get("__name__", "")):
+                made.places.append((code.co_filename, frame.f_lineno))
+                live.setdefault(
+                    (code.co_filename, code.co_firstlineno), Live(frame.f_lineno, dict(frame.f_locals))
+                )
+        made.span.site = made.span.site or next((f"{file}:{line}" for file, line in made.places), None)
+        self.live = made, live, {}, contextvars.copy_context()

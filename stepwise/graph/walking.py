@@ -1,0 +1,196 @@
+"""Following a graph superstep by superstep, as LangGraph's loop will, on what is known of its state."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from langgraph._internal._constants import PUSH
+from langgraph.channels import EphemeralValue
+from langgraph.constants import END, START
+
+from stepwise.graph import foresight, regions, state, tasks
+from stepwise.graph.reading import RunReader
+from stepwise.graph.shapes import ANYWHERE, Output, Route, Shape, shape_of
+from stepwise.scout.findings import Findings, Hold, Obstacle
+from stepwise.scout.values import MISSING, NOTHING, Needs, Raised
+
+if TYPE_CHECKING:
+    from stepwise.graph.level import Level
+    from stepwise.graph.step import Step
+
+HORIZON = 64  # supersteps
+MAX_TASKS = 512
+
+
+class Stop(BaseException):
+    """The scout cannot tell what runs next."""
+
+    def __init__(self, obstacle: Obstacle) -> None:
+        self.obstacle = obstacle
+
+
+class Task(NamedTuple):
+    name: str
+    argument: Any = MISSING  # a `Send`'s, in place of the state
+    position: int | None = None
+    real: Step | None = None
+
+
+class Result(NamedTuple):
+    output: Output
+    signals: list[tuple[str, Any]]
+
+
+class Walk:
+    def __init__(
+        self, r: RunReader, graph: Any, specs: dict[str, Any], path: tuple[Hashable, ...], signature: str
+    ) -> None:
+        self.r, self.nodes, self.specs, self.path, self.signature = r, graph.nodes, specs, path, signature
+        self.keys = state.state_keys(specs)
+        self.values: dict[str, Any] = {}
+        self.triggers = state.Triggers(self.nodes, specs)
+        self.laps: Counter[str] = Counter()
+        self.tasks: list[Task] = []
+        self.superstep, self.last_superstep, self.exact = 0, 0, True
+        self.before: Any = ()
+        self.after: Any = ()
+        self.settings = r.settings
+        self.context: dict[str, Any] = {}
+        self.is_async = False
+        self.cached = False
+        self.nested = bool(path)
+        self._shapes: dict[str, Shape] = {}
+
+    def shape(self, name: str) -> Shape:
+        return self._shapes.get(name) or self._shapes.setdefault(name, shape_of(self.nodes[name]))
+
+    def stop(self, code: str, reason: str, step: str, needs: Needs = NOTHING, fix: str | None = None) -> Stop:
+        obstacle = Obstacle(code, reason, step, self.site_of(step), fix, needs)
+        self.r.waits.append(needs)
+        if reason:
+            self.r.obstacles.append(obstacle)
+        return Stop(obstacle)
+
+    def site_of(self, step: str) -> Any:
+        bound = self.nodes[step].bound if step in self.nodes else None
+        return self.r.site_of(getattr(bound, "func", None) or getattr(bound, "afunc", None))
+
+    def follow(self) -> dict[str, Any]:
+        """Read on until the graph ends, and give its state then."""
+        r = self.r
+        with r.using(settings=self.settings, graph=self.signature, context=r.context | self.context):
+            for _ in range(HORIZON):
+                if not self.tasks:
+                    return self.values
+                self._advance(self._superstep())
+            raise self.stop("horizon", "", self.tasks[0].name if self.tasks else "")
+
+    def _superstep(self) -> list[Result]:
+        r, results = self.r, []
+        r.supersteps += 1
+        number, start, behind = r.supersteps, r.hold, r.behind or r.behind_beside
+        hold, later, failure = Hold(), behind, None
+        for task in self.tasks:
+            r.hold, r.behind, r.behind_beside = start, behind, False
+            try:
+                with r.using(superstep=number):
+                    results.append(tasks.read(self, task, self.uid(task)))
+            except (Raised, Stop) as ending:  # its siblings still run
+                failure = failure or ending
+            hold, later = hold.plus(r.hold), later or r.behind
+        r.hold, r.behind = hold, later
+        if failure:
+            raise failure
+        return results
+
+    def uid(self, task: Task) -> tuple[Hashable, ...]:
+        return task.real.uid if task.real else (self.path, task.name, self.laps[task.name], task.position)
+
+    def _advance(self, results: list[Result]) -> None:
+        done, route = self.tasks, Route()
+        self.laps.update({task.name for task in done if not task.real})
+        kept = {
+            key: value for key, value in self.values.items() if type(self.keys[key]) is not EphemeralValue
+        }
+        self.values = self.write(done, kept, [result.output for result in results])
+        self.superstep += 1
+        for result in results:
+            route = route.plus(result.output.route)
+            for channel, value in result.signals:
+                self.triggers.signal(channel, value)
+        for task in done:
+            self.check_after(task.name)
+        if any(result.output.to_parent for result in results):
+            raise self.stop("not-understood", "a command goes to the parent graph", done[0].name)
+        if not route.certain or ANYWHERE in route.names:
+            route = regions.cross(self, done, route)
+        names = foresight.foreseen_targets(list(route.names), [name for name in self.nodes if name != START])
+        if not all([self.triggers.go_to(name) for name in names]) or route.targets - {END, *self.nodes}:
+            raise self.stop("not-understood", "a router names no step", done[0].name)
+        if route.sends and self.triggers.deferred and not self.triggers.due:
+            raise self.stop("not-understood", "deferred steps wait beside a Send", done[0].name)
+        sends = [Task(name, argument, index) for index, (name, argument) in enumerate(route.sends)]
+        self.tasks = foresight.foreseen_order([*map(Task, self.triggers.take()), *sends])
+        if len(self.tasks) > MAX_TASKS:
+            raise self.stop("budget", f"more than {MAX_TASKS} tasks run in one superstep", done[0].name)
+        if self.tasks and self.superstep > self.last_superstep:
+            raise self.stop(
+                "recursion-limit", "the run is about to reach its recursion limit", self.tasks[0].name
+            )
+        for task in self.tasks:
+            self.check_before(task.name)
+
+    def write(self, done: list[Task], values: dict[str, Any], outputs: list[Output]) -> dict[str, Any]:
+        """Apply a superstep's writes. What its reducers do counts as done by the steps that wrote."""
+        r, found = self.r, Findings()
+        with r.using(found=found, step=done[0].name, site=None, home=None):
+            values = tasks.settled(
+                r, lambda: state.apply(r, self.keys, values, [w for o in outputs for w in o.writes])
+            )
+        r.obstacles += found.obstacles
+        for task in done if found.gap and not (r.foresight.guessing or r.foresight.previewing) else ():
+            if task.real:
+                task.real.level.impure = max(task.real.level.impure, found.gap)
+        return values
+
+    def check_before(self, name: str) -> None:
+        if self.before == "*" or name in self.before:
+            raise self.stop("interrupt", "the run pauses before this step", name)
+
+    def check_after(self, name: str) -> None:
+        if name != START and (self.after == "*" or name in self.after):
+            raise self.stop("interrupt", "the run pauses after this step", name)
+
+    def is_gate(self, name: str) -> bool:
+        return any(name == gate or fnmatchcase(name, gate) for gate in self.settings.gates)
+
+
+def live(r: RunReader, level: Level) -> Walk:
+    """A walk that starts from the superstep that a loop is really in."""
+    loop = level.loop
+    walk = Walk(r, loop, loop.specs, level.path, level.signature)
+    walk.values = {key: loop.channels[key].get() for key in walk.keys if loop.channels[key].is_available()}
+    walk.triggers = state.Triggers(walk.nodes, walk.specs, loop.channels)
+    walk.laps, walk.superstep, walk.last_superstep = Counter(level.laps), loop.step, loop.stop
+    walk.before, walk.after, walk.settings, walk.is_async = (
+        loop.interrupt_before,
+        loop.interrupt_after,
+        level.settings,
+        level.is_async,
+    )
+    walk.cached = loop.cache is not None
+    walk.context = tasks.context_of(loop.config, level.handlers) | {
+        "tenant": level.scope.tenant,
+        "variables": level.variables,
+    }
+    walk.context["resuming"] = level.resuming and level.ticks == 1
+    r.limit = min(filter(None, (r.limit, level.max_concurrency)), default=None)
+    steps = sorted(level.steps.values(), key=lambda step: (step.task.path[0] == PUSH, step.task.path[1]))
+    for step in steps:
+        pushed = step.task.path[0] == PUSH
+        given = step.task.input if pushed or isinstance(walk.nodes[step.name].channels, str) else MISSING
+        walk.tasks.append(Task(step.name, given, step.task.path[1] if pushed else None, step))
+    return walk

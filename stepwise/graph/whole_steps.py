@@ -1,0 +1,176 @@
+"""The two kinds of step that may themselves run early: one declared read-only, and one that only computes and sleeps.
+
+Such a step is keyed by the state keys that it reads, and runs early on copies of those alone.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from langgraph._internal._runnable import RunnableCallable
+
+from stepwise.calls.asking import ask, ask_async
+from stepwise.calls.context import active
+from stepwise.calls.declared import declaration
+from stepwise.calls.keys import Identity, key_or_none
+from stepwise.calls.request import Effect, Request
+from stepwise.graph.parts import ROOT, Part
+from stepwise.graph.reading import RunReader
+from stepwise.graph.shapes import EVERY_KEY, Output
+from stepwise.libraries import handlers, runnables
+from stepwise.scout.concrete import hollow
+from stepwise.scout.findings import Findings
+from stepwise.scout.heap import EVERYTHING
+from stepwise.scout.values import Needs, NotUnderstood, Pending, Raised, Unknown
+
+
+@dataclass
+class Echo:
+    """The step changed its state in place and returned it."""
+
+    changes: dict[str, Any]
+
+
+def read(
+    r: RunReader,
+    node: Any,
+    given: dict[str, Any],
+    reading: Callable[[], Part],
+    digest: Callable[[Any], Output],
+    found: list[Findings],
+) -> Output:
+    """Read a step, and foresee it as one call if it is of these kinds."""
+    bound = node.bound
+    function = (bound.func or bound.afunc) if type(bound) is RunnableCallable else None
+    declared = function and declaration(r.settings, function, r.step)
+    if declared == "harmless":
+        with r.using(trusted=True):
+            part = reading()
+    elif declared:
+        with r.using(trusted=True, muted=True, hold=r.hold, busy=r.busy):
+            part = reading()
+        heard = part.found.emits > 1 and handlers.listed(r, runnables.config_of(r)["callbacks"])
+        if not (heard or part.found.stores or bound.func_accepts or r.muted):
+            return _foresee(r, node, given, part, digest, found, busy=True)
+        with r.using(trusted=True):
+            part = reading()
+    else:
+        busy, behind, part = r.busy, r.behind, reading()
+        seen = part.found
+        does_more = (
+            seen.calls or seen.obstacles or seen.stores or seen.shows or seen.nested or seen.gap or seen.loose
+        )
+        if (
+            function
+            and seen.sleeps
+            and not (busy or does_more or bound.func_accepts or isinstance(part.result, Raised))
+        ):
+            r.behind = behind
+            return _foresee(r, node, given, part, digest, found, busy=False)
+    output: Output = part.outcome(found)
+    return output
+
+
+def _foresee(
+    r: RunReader,
+    node: Any,
+    given: dict[str, Any],
+    part: Part,
+    digest: Any,
+    found: list[Findings],
+    *,
+    busy: bool,
+) -> Output:
+    function = node.bound.func or node.bound.afunc
+    used = (
+        given if EVERYTHING in part.own_reads else {key: given[key] for key in given if key in part.own_reads}
+    )
+    request = Request(
+        "function", r.step, spoilt_by=Effect.MEMORY, transparent=True, is_async=not node.bound.func
+    )
+    needs: Needs = frozenset()
+    try:
+        values = r.real(used)
+    except (Pending, NotUnderstood) as problem:
+        needs = getattr(problem, "needs", needs)
+    else:
+        keyed = partial(key_or_none, Identity(function), r.context.get("tenant"))
+        request.key = keyed(values)
+
+        def prepare() -> Any:
+            own = copy.deepcopy(values)
+            return (
+                partial(_run, function, own, node.mapper, request.is_async)
+                if keyed(own) == request.key
+                else None
+            )
+
+        request.prepare = prepare
+    with r.using(
+        found=Findings(), site=r.site_of(function), path=(), occurrences=type(r.occurrences)(), busy=r.busy
+    ):
+        found.append(r.found)
+        if r.running and request.key and not r.foresight.guessing:
+            request = r.running.whole = r.running.whole or request
+        handlers.stand_before(r, handlers.listed(r, runnables.config_of(r)["callbacks"]))
+        result = r.foresee(request, needs, partial(Unknown, None))
+        r.found.calls[-1].whole = True
+    r.busy |= busy
+    if type(result) is not Unknown:
+        return digest(given | result.changes if isinstance(result, Echo) else result)  # type: ignore[no-any-return]
+    read: Output = (
+        Output(((EVERY_KEY, Unknown(absent=True)),)) if isinstance(part.result, Raised) else part.result
+    )
+    writes = [(k, v if k in given and v is given[k] else _pending(v, result.needs)) for k, v in read.writes]
+    return read._replace(writes=tuple(writes), route=read.route._replace(needs=result.needs))
+
+
+def _pending(value: Any, needs: Needs) -> Unknown:
+    unknown = type(value) is Unknown
+    return Unknown(value.kind if unknown else type(value), needs, absent=unknown and value.absent)
+
+
+def _run(function: Any, values: dict[str, Any], mapper: Any, is_async: bool) -> Any:
+    before = dict(values)
+    state = values[ROOT] if ROOT in values else values if mapper is None else hollow(mapper.args[0], **values)
+
+    def packed(result: Any) -> Any:
+        if result is not state or ROOT in values:
+            return result
+        now = values if mapper is None else vars(state)
+        return Echo(
+            {key: value for key, value in now.items() if key not in before or value is not before[key]}
+        )
+
+    async def awaited() -> Any:
+        return packed(await function(state))
+
+    return awaited() if is_async else packed(function(state))
+
+
+def taking(bound: Any, request: Request) -> Any:
+    """The step's runnable, asking the table before it runs."""
+
+    def unpacked(result: Any, state: Any) -> Any:
+        if not isinstance(result, Echo):
+            return result
+        for key, value in result.changes.items():
+            (operator.setitem if isinstance(state, dict) else setattr)(state, key, value)
+        return state
+
+    def plain(state: Any) -> Any:
+        here, send = active(), partial(bound.func, state)
+        return unpacked(ask(here, request, send), state) if here else send()
+
+    async def awaiting(state: Any) -> Any:
+        here, send = active(), partial(bound.afunc, state)
+        return unpacked(await ask_async(here, request, send), state) if here else await send()
+
+    twin = copy.copy(bound)
+    twin.func, twin.afunc = bound.func and plain, bound.afunc and awaiting
+    return twin

@@ -1,0 +1,234 @@
+"""Taps on LangChain's chat models, beneath its callbacks, cache and rate limiter."""
+
+from __future__ import annotations
+
+import copy
+import json
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from langchain_core.language_models.chat_models import BaseChatModel, generate_from_stream
+from langchain_core.messages import AIMessageChunk, BaseMessage
+from langchain_core.outputs import ChatGenerationChunk, ChatResult
+from langchain_core.rate_limiters import BaseRateLimiter
+from pydantic import BaseModel
+
+from stepwise.calls.context import Here
+from stepwise.calls.keys import REDUCERS, Unkeyable, key_of
+from stepwise.calls.request import Request
+from stepwise.calls.waiting import Sync
+from stepwise.libraries import clients, patching
+from stepwise.scout.kinds import builds_plainly
+from stepwise.trace.model import Span
+
+# Stateless classes, whose calls may go early, with the provider's name in OpenTelemetry.
+PROVIDERS = {
+    "langchain_openai.ChatOpenAI": "openai",
+    "langchain_openai.AzureChatOpenAI": "azure.ai.openai",
+    "langchain_anthropic.ChatAnthropic": "anthropic",
+    "langchain_google_genai.ChatGoogleGenerativeAI": "gcp.gemini",
+    "langchain_aws.ChatBedrockConverse": "aws.bedrock",
+    "langchain_ollama.ChatOllama": "ollama",
+}
+LISTED = tuple(PROVIDERS)
+_STORED = (
+    "previous_response_id", "use_previous_response_id", "conversation", "store", "background", "mcp_servers",
+    "container", "reuse_last_container", "web_search_options", "code_execution",
+)  # fmt: skip
+
+
+def _message(message: BaseMessage) -> Any:
+    fields = {
+        k: v
+        for k, v in vars(message).items()
+        if k not in ("id", "usage_metadata", "response_metadata", "artifact")
+    }
+    fields["additional_kwargs"] = {k: v for k, v in message.additional_kwargs.items() if k != "parsed"}
+    # The Responses API is sent its own ids again.
+    provider_id = (
+        message.id if (message.id or "").startswith("msg_") and isinstance(message.content, list) else None
+    )
+    return fields, provider_id, message.response_metadata.get("output_version")
+
+
+REDUCERS["langchain_core.messages.base.BaseMessage"] = _message
+
+
+def acts(*parameters: Any) -> str | None:
+    """What makes a model request a side effect: a provider-side tool or a stored conversation."""
+    for given in parameters:
+        if not isinstance(given, dict):
+            continue
+        if found := next((name for name in _STORED if given.get(name)), None):
+            return found
+        for tool in given.get("tools") if isinstance(given.get("tools"), list | tuple) else ():  # type: ignore[union-attr]
+            kind = tool.get("type") or next(iter(tool), None) if isinstance(tool, dict) else "function"
+            declares = (
+                isinstance(tool, dict)
+                and not tool.get("type")
+                and {"name", "toolSpec", "function_declarations"} & set(tool)
+            )
+            if kind not in ("function", "custom") and not declares:
+                return f"the tool {kind}"
+        if found := acts(given.get("extra_body"), given.get("model_kwargs")):
+            return found
+    return None
+
+
+def describe(model: Any, *, streamed: bool) -> Request:
+    """A call of this model, without its key."""
+    fields, listed = vars(model), clients.listed_as(type(model), LISTED)
+    name = next(
+        (fields[k] for k in ("model_name", "model", "model_id") if type(fields.get(k)) is str),
+        type(model).__name__,
+    )
+    request = Request(
+        "model", name, streamed=streamed, provider=PROVIDERS.get(listed or ""), measure=_measure
+    )
+    request.host = listed and (
+        clients.endpoint_of(model) or ("localhost:11434" if "Ollama" in listed else listed)
+    )
+    request.copy, request.preview = (_copy_chunk, _tool_calls) if streamed else (copy.deepcopy, None)
+    request.view = partial(_final_message, model)
+    return request
+
+
+def key_for(
+    model: Any, messages: Any, stop: Any, kwargs: dict[str, Any], streamed: bool, tenant: str | None
+) -> bytes:
+    return key_of(clients.settings_of(model), messages, stop, kwargs, streamed, tenant)
+
+
+def schema_of(kwargs: dict[str, Any]) -> type[BaseModel] | None:
+    """A schema that the SDK itself builds an instance of, inside the call."""
+    schema = kwargs.get("response_format") or kwargs.get("text_format") or kwargs.get("output_format")
+    return schema if isinstance(schema, type) else None
+
+
+def _plan(
+    streamed: bool, here: Here, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> patching.Plan:
+    model, given = args[0], dict(zip(("messages", "stop", "run_manager"), args[1:], strict=False)) | kwargs
+    messages, stop, _ = given.pop("messages", None), given.pop("stop", None), given.pop("run_manager", None)
+    request = describe(model, streamed=streamed)
+    request.describe = partial(_content, messages)
+    if request.provider is None:
+        return patching.Plan(request)
+    clients.check_allowed(here, request.host, request.name)
+    if acts(given, vars(model)):
+        return patching.Plan(request, writes=True)
+    schema = schema_of(given)
+    try:
+        if schema is None or builds_plainly(schema):
+            request.key = key_for(model, messages, stop, given, streamed, here.step.scope.tenant)
+            request.adapt = schema and partial(_as_schema, schema)
+    except Unkeyable:
+        pass
+    return patching.Plan(request)
+
+
+def _as_schema(schema: type[BaseModel], value: Any) -> Any:
+    """A schema defined inside a step is a new class on each run. The caller must get an instance of its own."""
+    for generation in getattr(value, "generations", [value]):
+        extras = generation.message.additional_kwargs
+        if isinstance(parsed := extras.get("parsed"), BaseModel) and type(parsed) is not schema:
+            extras["parsed"] = schema.model_validate_json(
+                parsed.model_dump_json(by_alias=True, exclude_unset=True)
+            )
+    return value
+
+
+def sender(
+    model: Any, messages: Any, stop: Any, kwargs: dict[str, Any], request: Request
+) -> Callable[[], Any]:
+    name = "_" + "a" * request.is_async + ("stream" if request.streamed else "generate")
+    return partial(getattr(model, name), messages, stop=stop, **kwargs)
+
+
+async def _report_token(io: Sync, flow: Any, chunk: ChatGenerationChunk, kwargs: dict[str, Any]) -> None:
+    """A model that is given the run manager reports each token itself, which an early call could not."""
+    if kwargs.get("run_manager") and getattr(flow, "arrival", None) and not flow.arrival.own:
+        await io.call(partial(kwargs["run_manager"].on_llm_new_token, chunk.text, chunk=chunk))
+
+
+def _copy_chunk(chunk: ChatGenerationChunk) -> ChatGenerationChunk:
+    """LangChain sets attributes of a chunk's message as it passes, so a shallow copy is enough."""
+    return chunk.model_copy(update={"message": chunk.message.model_copy()})
+
+
+def _final_message(model: Any, value: Any) -> BaseMessage:
+    """The message that `invoke` makes of a result or a stream."""
+    if isinstance(value, ChatResult):
+        generation = value.generations[0]
+        metadata = (value.llm_output or {}) | (generation.generation_info or {})
+    else:
+        last = ChatGenerationChunk(message=AIMessageChunk(content="", chunk_position="last"))
+        generation = copy.deepcopy(generate_from_stream(iter([*value, last])).generations[0])
+        metadata = generation.generation_info or {}
+    message = generation.message
+    if model.output_version == "v1":
+        message = message.model_copy(update={"content": message.content_blocks})
+        metadata = metadata | {"output_version": "v1"}
+    message.response_metadata = metadata | message.response_metadata
+    message.id = message.id or f"lc_run-{time.monotonic_ns()}"
+    return message
+
+
+def _tool_calls(chunks: list[ChatGenerationChunk]) -> list[dict[str, Any]] | None:
+    """The tool calls whose arguments are complete, if the last chunk may have completed one."""
+    if not any("}" in (part["args"] or "") for part in getattr(chunks[-1].message, "tool_call_chunks", ())):
+        return None
+    calls: dict[Any, dict[str, Any]] = {}
+    for part in (part for chunk in chunks for part in getattr(chunk.message, "tool_call_chunks", ())):
+        call = calls.setdefault(
+            part["id"] if part["index"] is None else part["index"], dict.fromkeys(("name", "args", "id"), "")
+        )
+        call |= {field: call[field] + (part[field] or "") for field in call}
+    complete = []
+    for call in calls.values():
+        try:
+            complete.append(call | {"args": json.loads(call["args"]), "type": "tool_call"})
+        except ValueError:
+            break
+    return complete or None
+
+
+def _measure(span: Span, value: Any) -> None:
+    generations = value.generations[:1] if isinstance(value, ChatResult) else value
+    for generation in generations:
+        if usage := getattr(generation.message, "usage_metadata", None):
+            span.input_tokens = (span.input_tokens or 0) + usage.get("input_tokens", 0)
+            span.output_tokens = (span.output_tokens or 0) + usage.get("output_tokens", 0)
+            if (cached := (usage.get("input_token_details") or {}).get("cache_read")) is not None:
+                span.cached_tokens = (span.cached_tokens or 0) + cached
+
+
+def _content(messages: Any, value: Any) -> dict[str, Any]:
+    generations = getattr(value, "generations", value) or []
+    sent = [{"role": message.type, "content": message.content} for message in messages]
+    return {"input": sent, "output": "".join(generation.text for generation in generations)}
+
+
+async def _queue(io: Sync, here: Here, send: Callable[[], Any], limiter: Any, args: Any, kwargs: Any) -> Any:
+    began = here.step.run.recorder.now()
+    try:
+        return await io.call(send)
+    finally:
+        here.step.queued(here.step.run.recorder.now() - began)
+
+
+def install() -> None:
+    def tap_model(cls: type) -> None:
+        for name in ("_generate", "_agenerate"):
+            patching.tap(cls, name, partial(_plan, False))
+        for name in ("_stream", "_astream"):
+            patching.tap_stream(cls, name, partial(_plan, True), _report_token, is_async=name == "_astream")
+
+    def tap_limiter(cls: type) -> None:
+        for name in {"acquire", "aacquire"} & set(vars(cls)):
+            patching.tap_with(cls, name, _queue)
+
+    patching.for_subclasses(BaseChatModel, tap_model)
+    patching.for_subclasses(BaseRateLimiter, tap_limiter)

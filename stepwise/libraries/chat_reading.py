@@ -1,0 +1,171 @@
+"""What calling, building and binding a chat model does, for the scout."""
+
+from __future__ import annotations
+
+import copy
+from types import SimpleNamespace
+from typing import Any
+
+from langchain_core.globals import get_llm_cache
+from langchain_core.language_models._utils import _normalize_messages
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableLambda
+
+from stepwise.calls.keys import Unkeyable
+from stepwise.calls.request import Request
+from stepwise.libraries import chat_models, clients, handlers, runnables
+from stepwise.libraries.messages import pending_message
+from stepwise.libraries.runnables import Mode, runnable
+from stepwise.scout import attributes, calling, containers, knowledge, objects
+from stepwise.scout.kinds import builds_plainly, name_of, unknown_of
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import Builtin, Needs, NotUnderstood, Pending, Unknown
+
+_BASE = "langchain_core.language_models.chat_models.BaseChatModel"
+_CLASSES = {
+    "langchain_openai.chat_models.base": "ChatOpenAI BaseChatOpenAI",
+    "langchain_openai.chat_models.azure": "AzureChatOpenAI",
+    "langchain_anthropic.chat_models": "ChatAnthropic",
+    "langchain_google_genai.chat_models": "ChatGoogleGenerativeAI",
+    "langchain_aws.chat_models.bedrock_converse": "ChatBedrockConverse",
+    "langchain_ollama.chat_models": "ChatOllama",
+}
+_NAMES = [name for module, classes in _CLASSES.items() for name in knowledge.under(module, classes)]
+
+
+def _pending(needs: Needs) -> Unknown:
+    return pending_message(AIMessage, needs)
+
+
+@runnable(_BASE, *_NAMES)
+def _call(r: Reader, model: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
+    if type(model) is Unknown:
+        if model.options:
+            return r.each(model, lambda option: _call(r, option, value, mode, kwargs))
+        return r.foresee(Request("model", "model"), r.needs(model, value, kwargs), _pending)
+    own = handlers.listed(r, attributes.get(r, model, "callbacks"))
+    handlers.stand_before(r, own)
+    kwargs = {
+        k: v
+        for k, v in kwargs.items()
+        if k not in ("ls_structured_output_format", "structured_output_format")
+    }
+    stop = kwargs.pop("stop", None)
+    if clients.listed_as(type(model), chat_models.LISTED) is None:
+        return _read_through(r, model, value, stop, kwargs)
+    if acting := chat_models.acts(_known(r, kwargs), vars(model)):
+        r.effect("stateful-request", f"the request names {acting}, so sending it is a side effect")
+        return _pending(r.needs(value))
+    try:
+        model, value, stop, kwargs = r.real((model, value, stop, kwargs), carry=True)
+    except Pending as pending:
+        return r.foresee(chat_models.describe(model, streamed=False), pending.needs, _pending)
+    heard = SimpleNamespace(handlers=[*handlers.listed(r, runnables.config_of(r).get("callbacks")), *own])
+    asked = kwargs | {"stream": True} if mode.stream else kwargs
+    streamed = model._should_stream(async_api=mode.is_async, run_manager=heard, **asked)
+    streamed = streamed or model._should_use_protocol_streaming(
+        async_api=mode.is_async, run_manager=heard, **asked
+    )
+    request = chat_models.describe(model, streamed=streamed)
+    request.is_async = mode.is_async
+    _complete(
+        r,
+        request,
+        model,
+        r.attempt(lambda: _normalize_messages(model._convert_input(value).to_messages())),
+        stop,
+        kwargs,
+    )
+    return r.foresee(request, frozenset(), _pending)
+
+
+def _known(r: Reader, kwargs: dict[str, Any]) -> dict[str, Any]:
+    known = {}
+    for name, value in kwargs.items():
+        try:
+            known[name] = r.real(value, carry=True)
+        except Pending:
+            known[name] = name != "tools"
+    return known
+
+
+def _complete(
+    r: Reader, request: Request, model: Any, messages: Any, stop: Any, kwargs: dict[str, Any]
+) -> None:
+    """Give the request its key and a way to send it, or the reason why it cannot go early."""
+    tenant, schema = r.context.get("tenant"), chat_models.schema_of(kwargs)
+    if schema and not builds_plainly(schema):
+        reason = f"the validators of {schema.__name__} would run inside the call"
+        request.declined = "unlisted", reason, "Validate after the call, or use method='function_calling'."
+        r.effect("unlisted", reason, fix=request.declined[2])
+        return
+    try:
+        key = request.key = chat_models.key_for(model, messages, stop, kwargs, request.streamed, tenant)
+    except Unkeyable as problem:
+        r.effect("unlisted", f"{type(model).__name__} holds {problem}, which must not run early")
+        return
+    request.tokens = sum(len(str(message.content)) for message in messages) // 4
+    if model.rate_limiter:
+        request.declined = "rate-limiter", "the model's rate limiter comes first", None
+    elif model.cache or (model.cache is None and get_llm_cache() is not None):
+        request.declined = "cache", "the model's cache comes first", None
+
+    def prepare() -> Any:
+        twin, given = copy.copy(model), copy.deepcopy((messages, stop, kwargs))
+        same = chat_models.key_for(twin, *given, request.streamed, tenant) == key
+        return chat_models.sender(twin, *given, request) if same else None
+
+    request.prepare = prepare
+
+
+def _read_through(r: Reader, model: Any, value: Any, stop: Any, kwargs: dict[str, Any]) -> Any:
+    """Any other model is the user's code: a fake answers by position, and a wrapper may keep state."""
+    messages = r.native(lambda value: model._convert_input(value).to_messages(), [value], {}, list)
+    manager = handlers.Handlers(handlers.listed(r, runnables.config_of(r).get("callbacks")))
+    calls, site = len(r.found.calls), r.site
+    calling.method(r, model, "_generate", messages, stop=stop, run_manager=manager, **kwargs)
+    if len(r.found.calls) == calls:
+        reason = f"{type(model).__name__} is not a class whose calls can go early"
+        r.found.obstacles.append(
+            r.doubt(Unknown())._replace(code="unlisted", reason=reason, site=site, fix=None)
+        )
+    r.busy = True
+    return _pending(frozenset(call.uid for call in r.found.calls[calls:] if call.answer is None))
+
+
+def _bind_tools(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    bound = clients.build(r, function, args, kwargs)
+    return runnables.bind(r, args[0], tools=Unknown(list, bound.needs)) if type(bound) is Unknown else bound
+
+
+def _with_structured_output(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    chain = clients.build(r, function, args, kwargs)
+    if type(chain) is not Unknown:
+        return chain
+    schema = args[1] if args[1:] else kwargs.get("schema")
+    kind = schema if isinstance(schema, type) and not kwargs.get("include_raw") else None
+    parse = Builtin(lambda r, message: unknown_of(kind, message.needs))
+    model = runnables.bind(r, args[0], response_format=Unknown(None, chain.needs))
+    return runnables.chain(r, model, objects.made(r, RunnableLambda, func=parse))
+
+
+def _build_model(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Handlers that the step made are the scout's own, so they are set on a copy of the real model."""
+    callbacks = kwargs.get("callbacks")
+    given = {name: containers.present(r, value) for name, value in kwargs.items() if name != "callbacks"}
+    if given.get("validate_model_on_init"):
+        raise NotUnderstood("a model that asks its server while it is built")
+    model = clients.build(r, make, args, given, make if isinstance(make, type) else chat_models.BaseChatModel)
+    if callbacks is None:
+        return model
+    if not hasattr(type(model), "model_fields"):
+        raise NotUnderstood(f"handlers for a {name_of(type(model))}")
+    return objects.shallow_copy(r, model, callbacks=callbacks)
+
+
+knowledge.add(_bind_tools, *(f"{name}.bind_tools" for name in (_BASE, *_NAMES)))
+knowledge.add(_with_structured_output, *(f"{name}.with_structured_output" for name in (_BASE, *_NAMES)))
+knowledge.add(_build_model, *_NAMES)
+knowledge.add(
+    _build_model, *knowledge.under("langchain.chat_models.base", "init_chat_model _init_chat_model_helper")
+)

@@ -1,0 +1,222 @@
+"""Clients: which are stateless and hold no hook of the user's, what identifies one, and building one in the scout."""
+
+from __future__ import annotations
+
+import copy
+import ipaddress
+import os
+import types
+from functools import lru_cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from stepwise.calls.context import Here
+from stepwise.calls.keys import REDUCERS, Identity, Unkeyable, key_of, key_or_none
+from stepwise.errors import StepwiseError
+from stepwise.scout import knowledge
+from stepwise.scout.concrete import Walk
+from stepwise.scout.kinds import name_of
+from stepwise.scout.reader import Reader
+from stepwise.scout.source import is_framework
+from stepwise.scout.values import Awaitable, NotUnderstood, Pending, Unknown
+
+MAX_BUILT = 256
+# A subclass may override these, since they run before the tap.
+_ABOVE_THE_TAP = {
+    "invoke",
+    "ainvoke",
+    "stream",
+    "astream",
+    "batch",
+    "abatch",
+    "bind_tools",
+    "with_structured_output",
+}
+_NOT_SENT = {
+    "callbacks",
+    "callback_manager",
+    "tags",
+    "metadata",
+    "name",
+    "verbose",
+    "cache",
+    "rate_limiter",
+    "profile",
+}
+_built: dict[bytes, tuple[Any, ...]] = {}
+
+
+@lru_cache(maxsize=1024)
+def listed_as(cls: type, names: tuple[str, ...]) -> str | None:
+    """The listed class that `cls` is, or extends without changing how it works."""
+    for index, base in enumerate(cls.__mro__):
+        if (name := f"{base.__module__.partition('.')[0]}.{base.__name__}") in names:
+            changed = (
+                member
+                for child in cls.__mro__[:index]
+                for member, value in vars(child).items()
+                if isinstance(value, types.FunctionType | property) and hasattr(base, member)
+            )
+            harmless = _ABOVE_THE_TAP | {"__init__", "model_post_init", "__repr__", "__str__"}
+            return name if harmless.issuperset(changed) else None
+    return None
+
+
+def settings_of(model: Any) -> Any:
+    """All of a pydantic client that can change what it sends. Raises `Unkeyable` if it holds a hook."""
+    fields = vars(model)
+    if any(
+        name in fields for name in ("_generate", "_agenerate", "_stream", "_astream", "_get_request_payload")
+    ):
+        raise Unkeyable("a method that was replaced")
+    kept = {name: fields.get(name) for name in type(model).model_fields if name not in _NOT_SENT}
+    return name_of(type(model)), {name: value for name, value in kept.items() if value is not None}
+
+
+def _http_client(client: Any) -> Any:
+    hooks = [hook for hooks in client._event_hooks.values() for hook in hooks]
+    for part in (client, client._transport, client._auth, *client._mounts.values(), *hooks):
+        module = getattr(part, "__module__", "builtins")
+        in_process = type(part).__name__.startswith(("Mock", "ASGI", "WSGI", "FunctionAuth"))
+        if in_process or not is_framework(module) or module.startswith("unittest"):
+            raise Unkeyable("an HTTP client with a hook or a transport of its own")
+    headers = [
+        pair
+        for pair in client._headers.raw
+        if pair[0].lower() not in (b"accept", b"accept-encoding", b"connection")
+    ]
+    return headers, str(client._params), getattr(client._auth, "_auth_header", None)
+
+
+def _sdk_client(client: Any) -> Any:
+    if not is_framework(type(client).__module__):
+        raise Unkeyable("a subclass of an SDK's client")
+    names = (
+        "api_key auth_token organization project _api_key_provider _azure_ad_token _azure_ad_token_provider"
+    )
+    credentials = [getattr(client, name, None) for name in names.split()]
+    headers = {name: value for name, value in client._custom_headers.items() if isinstance(value, str)}
+    return str(client.base_url), credentials, headers, dict(client._custom_query), client._client
+
+
+def _boto_client(client: Any) -> Any:
+    credentials = getattr(client._request_signer, "_credentials", None)
+    return (
+        client.meta.endpoint_url,
+        client.meta.region_name,
+        vars(credentials).get("access_key") if credentials else None,
+    )
+
+
+def _genai_client(client: Any) -> Any:
+    inner = client._api_client
+    return inner.api_key, inner.project, inner.location, inner._http_options.base_url
+
+
+for _http in ("httpx", "httpx2"):
+    REDUCERS |= {
+        f"{_http}.Client": _http_client,
+        f"{_http}.AsyncClient": _http_client,
+        f"{_http}.Timeout": repr,
+    }
+for _sdk in ("openai", "anthropic"):
+    REDUCERS[f"{_sdk}._base_client.BaseClient"] = _sdk_client
+    REDUCERS |= {
+        f"{_sdk}._resource.{kind}APIResource": lambda part: part._client for kind in ("Sync", "Async")
+    }
+    REDUCERS |= {f"{_sdk}.{name}": lambda value: None for name in ("NotGiven", "Omit")} | {
+        f"{_sdk}.Timeout": repr
+    }
+REDUCERS["botocore.client.BaseClient"] = _boto_client
+REDUCERS["botocore.config.Config"] = lambda config: repr(config._user_provided_options)
+REDUCERS["google.genai.client.Client"] = _genai_client
+
+
+@lru_cache(maxsize=1024)
+def host_of(url: str) -> str | None:
+    parts = urlsplit(url if "//" in url else f"//{url}")
+    return parts.netloc.rpartition("@")[2].lower() or None
+
+
+def endpoint_of(model: Any) -> str | None:
+    fields = vars(model)
+    client = fields.get("root_client") or getattr(fields.get("client"), "_client", None)
+    url = (
+        getattr(client, "base_url", None)
+        or getattr(getattr(fields.get("client"), "meta", None), "endpoint_url", None)
+        or next(
+            filter(None, map(fields.get, ("anthropic_api_url", "base_url", "groq_api_base", "endpoint"))),
+            None,
+        )
+    )
+    return host_of(str(url)) if url else None
+
+
+def is_local(host: str | None) -> bool:
+    name = urlsplit(f"//{host}").hostname or ""
+    try:
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
+
+
+def check_allowed(here: Here, host: str | None, name: str) -> None:
+    if here.step.scope.local_only and not is_local(host):
+        raise StepwiseError(
+            f"This run is local_only, and {name} would go to {host or 'its provider'}. "
+            "Point the model at a server on this machine, or drop local_only."
+        )
+
+
+def build(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any], kind: type | None = None) -> Any:
+    """Really build a client or bind a model, once: that can take 60 ms, and a step is read many times."""
+    try:
+        walk = Walk(r.heap, carry=True)
+        real_args, real_kwargs = walk.whole((tuple(args), kwargs))
+    except Pending as pending:
+        return Unknown(kind, pending.needs, plain=False)
+    values = (*real_args, *real_kwargs.values())
+    if any(type(value) is types.FunctionType for value in values) and isinstance(make, type):
+        raise NotUnderstood(f"a {make.__name__} that is given a function")
+    # An async client's connections belong to one event loop.
+    surroundings = Identity(r.context.get("loop")), hash(tuple(os.environ._data.items()))  # type: ignore[attr-defined]
+    key = key_of(Identity(make), list(real_kwargs), [_identify(value) for value in values], surroundings)
+    if (found := _built.get(key)) is None:
+        if len(_built) >= MAX_BUILT:
+            _built.clear()
+        made = r.attempt(
+            make, *map(_own, real_args), **{name: _own(value) for name, value in real_kwargs.items()}
+        )
+        found = _built[key] = made, make, values, r.context.get("loop")
+    return found[0]
+
+
+def _own(value: Any) -> Any:
+    return copy.copy(value) if type(value) in (dict, list) else value
+
+
+def _identify(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return [_identify(element) for element in value]
+    if hasattr(type(value), "model_fields") and hasattr(
+        type(value), "invoke"
+    ):  # a model or a tool, which may change
+        return Identity(value), [Identity(field) for name, field in vars(value).items() if name[0] != "_"]
+    return Identity(value) if isinstance(value, type) else key_or_none(value) or Identity(value)
+
+
+def builds(*names: str) -> None:
+    knowledge.add(
+        lambda r, make, args, kwargs: build(r, make, args, kwargs, make if isinstance(make, type) else None),
+        *names,
+    )
+
+
+def opens_and_closes(*classes: str) -> None:
+    """Entering or closing one of these clients does nothing that matters. The scout keeps its own open."""
+    for cls in classes:
+        knowledge.knows(f"{cls}.__enter__")(lambda r, client: client)
+        knowledge.knows(f"{cls}.__aenter__")(lambda r, client: Awaitable(lambda: client))
+        knowledge.knows(f"{cls}.__exit__")(lambda r, *args: None)
+        knowledge.knows(f"{cls}.__aexit__")(lambda r, *args: Awaitable(lambda: None))
+        knowledge.knows(f"{cls}.close", f"{cls}.aclose")(lambda r, client: Unknown())

@@ -1,0 +1,1 @@
+"""HTTP clients. `wire` has the policy, `replies` the scout's view, and each tap one client's details."""

@@ -1,0 +1,164 @@
+"""httpx, and httpx2, which the provider SDKs use. Both are tapped at their transports."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stepwise.calls.context import Here
+from stepwise.calls.keys import Unkeyable, key_of
+from stepwise.calls.waiting import Sync
+from stepwise.libraries import clients, patching
+from stepwise.libraries.http import replies, wire
+from stepwise.scout import knowledge
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import Awaitable, NotUnderstood, Pending, Unknown
+
+_REQUEST_OPTIONS = {"params", "headers", "timeout"}
+
+
+class _Httpx(wire.Client):
+    def __init__(self, library: Any, request: Any, *, is_async: bool) -> None:
+        self.library, self.request, self.is_async = library, request, is_async
+
+    def status(self, response: Any) -> int:
+        return int(response.status_code)
+
+    def discard(self, response: Any) -> Any:
+        return response.aclose() if self.is_async else response.close()
+
+    async def buffer(self, io: Sync, response: Any) -> Any:
+        if not self.bounded(response):
+            return response
+        try:
+            parts = [part async for part in response.stream] if self.is_async else list(response.stream)
+        finally:
+            await io.call(self.discard, response)
+        kept = {name: value for name, value in response.extensions.items() if isinstance(value, bytes)}
+        return wire.Reply(response.status_code, "", tuple(response.headers.raw), b"".join(parts), extra=kept)
+
+    def rebuild(self, reply: wire.Reply) -> Any:
+        stream = self.library.ByteStream(reply.body)
+        return self.library.Response(
+            reply.status, headers=reply.headers, stream=stream, extensions=dict(reply.extra)
+        )
+
+    def whole(self, reply: wire.Reply) -> Any:
+        response = self.rebuild(reply)
+        response.request = self.request
+        response.read()
+        return response
+
+
+def _wire(library: Any, transport: Any, request: Any) -> wire.Wire:
+    pool = transport._pool
+    # A context may hold a client certificate, which cannot be read back from it.
+    tls = vars(transport).get("stepwise_tls", id(transport)) if request.url.scheme == "https" else None
+    setup = tls, str(getattr(pool, "_proxy_url", "")), getattr(pool, "_uds", None)
+    repeatable = isinstance(request.stream, library.ByteStream)
+    has_body = "content-length" in request.headers or "transfer-encoding" in request.headers
+    return wire.Wire(
+        library.__name__, request.method, str(request.url), request.headers.raw, setup, has_body, repeatable
+    )
+
+
+async def _handle(
+    library: Any, io: Sync, here: Here, send: Callable[[], Any], transport: Any, args: Any, kwargs: Any
+) -> Any:
+    request = args[0] if args else kwargs["request"]
+    client = _Httpx(library, request, is_async=io.is_async)
+    return await wire.exchange(io, here, client, _wire(library, transport, request), send)
+
+
+async def _use_connection(
+    io: Sync, here: Here, send: Callable[[], Any], connection: Any, args: Any, kwargs: Any
+) -> Any:
+    count = connection._request_count
+    sock = None if io.is_async else connection._network_stream.get_extra_info("socket")
+
+    def busy() -> bool:
+        return bool(connection._request_count == count + 1 and not connection.is_idle())
+
+    wire.connected(here, sock, new=not count, busy=busy)
+    return await io.call(send)
+
+
+def _note_tls(cls: Any) -> None:
+    original = cls.__init__
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if not args and isinstance(kwargs.get("verify", True), bool | str):
+            self.stepwise_tls = repr([kwargs.get(name) for name in ("verify", "cert", "trust_env")])
+
+    patching.replace(cls, "__init__", init)
+
+
+def install(name: str) -> None:
+    library = sys.modules[name]
+    core = importlib.import_module(name.replace("httpx", "httpcore"))
+    for prefix, method in (("", "handle_request"), ("Async", "handle_async_request")):
+        transport = getattr(library, f"{prefix}HTTPTransport")
+        patching.tap_with(transport, method, partial(_handle, library))
+        patching.tap_with(getattr(core, f"{prefix}HTTP11Connection"), method, _use_connection)
+        _note_tls(transport)
+
+
+def _request(name: str, r: Reader, client: Any, method: Any, url: Any, **options: Any) -> Any:
+    library = sys.modules[name]
+    is_async = issubclass(
+        client.kind or object if type(client) is Unknown else type(client), library.AsyncClient
+    )
+    read = partial(_read, r, library, client, method, url, options, is_async)
+    return Awaitable(read) if is_async else read()
+
+
+def _read(
+    r: Reader, library: Any, client: Any, method: Any, url: Any, options: dict[str, Any], is_async: bool
+) -> Any:
+    if type(method) is not str or method.upper() != "GET":
+        return replies.write(r, method)
+    given = {k: v for k, v in options.items() if v is not None and type(v).__name__ != "UseClientDefault"}
+    given.pop("follow_redirects", None)
+    if (
+        type(client) is Unknown
+        or set(given) - _REQUEST_OPTIONS
+        or client.auth
+        or id(vars(client)) in r.heap.overlay
+    ):
+        return r.effect("not-understood", "the scout does not understand this client or these options")
+    try:
+        key_of(client)
+        url, given = r.real((url, given), carry=True)
+    except Unkeyable as problem:
+        return r.effect("unlisted", f"{problem} must not run early")
+    except Pending as pending:
+        return replies.foresee(
+            r, _Httpx(library, None, is_async=is_async), pending.needs, None, is_async=is_async
+        )
+    request = r.attempt(client.build_request, "GET", url, **given)
+    transport = client._transport_for_url(request.url)
+    send = partial(transport.handle_async_request if is_async else transport.handle_request, request)
+    handler = _Httpx(library, request, is_async=is_async)
+    return replies.foresee(r, handler, _wire(library, transport, request), send, is_async=is_async)
+
+
+def _once(
+    name: str, r: Reader, method: Any, url: Any, *, verify: Any = True, trust_env: Any = True, **options: Any
+) -> Any:
+    if type(verify) is Unknown:
+        raise NotUnderstood("these options")
+    client = clients.build(r, sys.modules[name].Client, [], {"verify": verify, "trust_env": trust_env})
+    return _request(name, r, client, method, url, **options)
+
+
+for _name in ("httpx", "httpx2"):
+    clients.builds(*knowledge.under(_name, "Client AsyncClient Timeout Limits"))
+    clients.opens_and_closes(*knowledge.under(f"{_name}._client", "Client AsyncClient"))
+    knowledge.knows(*knowledge.under(f"{_name}._client", "Client.request AsyncClient.request"))(
+        partial(_request, _name)
+    )
+    knowledge.knows(f"{_name}.request")(partial(_once, _name))

@@ -1,0 +1,213 @@
+"""LangChain's data: messages, documents, prompts and output parsers."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.outputs import ChatGeneration, Generation
+from langchain_core.prompt_values import PromptValue
+
+from stepwise.libraries import clients
+from stepwise.libraries.runnables import Mode, run, runnable
+from stepwise.scout import attributes, calling, containers, objects
+from stepwise.scout.kinds import DATA_CLASSES, DICTS, builds_plainly, is_instance, lookup, unknown_of
+from stepwise.scout.knowledge import add, knows, pure, under
+from stepwise.scout.known.output import shows
+from stepwise.scout.reader import Reader
+from stepwise.scout.source import is_framework
+from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, Unknown
+
+_DATA = [
+    f"langchain_core.{package}."
+    for package in ("messages", "documents.base", "prompts", "prompt_values", "outputs")
+]
+DATA_CLASSES += _DATA
+
+
+def pending_message(cls: type[BaseMessage], needs: Needs, **fields: Any) -> Unknown:
+    """A message that has not arrived. Its id has an identity, so that removing it by id is understood."""
+    kind = cls.model_fields["type"].default
+    return Unknown(
+        cls, needs, fields={"id": Unknown(str, needs), "type": kind, "content": Unknown(None, needs)} | fields
+    )
+
+
+def _data(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if not isinstance(function, type):
+        if inspect.iscoroutinefunction(function):
+            twin = function.__globals__.get(function.__name__[1:]) or lookup(
+                type(args[0]), function.__name__[1:]
+            )
+            return Awaitable(lambda: calling.call(r, twin, args, kwargs))
+        if function.__name__ == "__init__":
+            return objects.fill_model(
+                r, args[0], **dict(zip(_first_field(type(args[0])), args[1:], strict=False)), **kwargs
+            )
+        textual = function.__name__ in (
+            "format",
+            "to_string",
+            "text",
+            "pretty_repr",
+            "get_buffer_string",
+            "format_document",
+        )
+        return r.native(function, args, kwargs, str if textual else None)
+    if issubclass(function, dict):
+        return calling.call(r, dict, args, kwargs)
+    result = r.native(function, args, kwargs, function)
+    if type(result) is Unknown:
+        given = dict(zip(_first_field(function), args, strict=False)) | kwargs
+        if issubclass(function, BaseMessage):
+            return pending_message(function, result.needs, **({"id": None} | given))
+        result.fields = given
+    return result
+
+
+def _first_field(cls: type) -> list[str]:
+    return (
+        ["content"]
+        if issubclass(cls, BaseMessage)
+        else ["page_content"]
+        if hasattr(cls, "model_fields") and "page_content" in cls.model_fields
+        else []
+    )
+
+
+add(_data, *(f"{prefix}*" for prefix in _DATA))
+shows(
+    *under(
+        "langchain_core",
+        "messages.base.BaseMessage.pretty_print prompts.chat.BaseChatPromptTemplate.pretty_print",
+    )
+)
+
+
+def _template(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Parsing a template is slow beside the rest of a step, so it is done once."""
+    try:
+        r.real((args, kwargs))
+    except Pending as pending:
+        return Unknown(args[0], pending.needs)
+    return clients.build(r, function, args, kwargs)
+
+
+add(
+    _template,
+    *under(
+        "langchain_core.prompts",
+        "chat.ChatPromptTemplate.from_messages chat.ChatPromptTemplate.from_template prompt.PromptTemplate.from_template",
+    ),
+)
+
+
+@knows(
+    "langchain_core.prompts.chat.ChatPromptTemplate.partial",
+    "langchain_core.prompts.base.BasePromptTemplate.partial",
+)
+def _partial(r: Reader, prompt: Any, /, **values: Any) -> Any:
+    if type(prompt) is Unknown:
+        return Unknown(prompt.kind, r.needs(prompt, values))
+    names = sorted(set(prompt.input_variables) - set(values))
+    return objects.shallow_copy(
+        r, prompt, input_variables=names, partial_variables={**prompt.partial_variables, **values}
+    )
+
+
+@runnable("langchain_core.prompts.base.BasePromptTemplate")
+def _prompt(r: Reader, prompt: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
+    """Only the variables that it names matter, so a whole state may be passed to it."""
+    if type(value) in DICTS and type(prompt) is not Unknown:
+        names = (*prompt.input_variables, *prompt.optional_variables, *prompt.partial_variables)
+        found = {name: containers.find(r, value, name) for name in names}
+        if vars(prompt).get("template_format", "f-string") == "f-string":
+            value = {name: part for name, part in found.items() if part is not containers.MISSING}
+    return r.native(
+        lambda prompt, value: prompt._format_prompt_with_error_handling(value),
+        [prompt, value],
+        {},
+        PromptValue,
+    )
+
+
+_PARSERS = "langchain_core.output_parsers"
+pure(*under(_PARSERS, "string.StrOutputParser list.CommaSeparatedListOutputParser"))
+clients.builds(*under(_PARSERS, "json.JsonOutputParser pydantic.PydanticOutputParser"))
+clients.builds(
+    *under(f"{_PARSERS}.openai_tools", "PydanticToolsParser JsonOutputToolsParser JsonOutputKeyToolsParser")
+)
+
+
+def _schemas(parser: Any) -> list[Any]:
+    return [
+        schema for schema in (vars(parser).get("pydantic_object"), *vars(parser).get("tools", ())) if schema
+    ]
+
+
+def _parser_method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    parser, name = args[0], function.__name__
+    if isinstance(function, type) or not is_framework(type(parser).__module__):
+        return (
+            calling.read_function(r, function, args, kwargs)
+            if not isinstance(function, type)
+            else objects.construct(r, function, args, kwargs)
+        )
+    if name == "get_format_instructions":
+        return clients.build(r, function, args, kwargs)
+    if not all(map(builds_plainly, _schemas(parser))):
+        raise NotUnderstood(f"the validators of {_schemas(parser)[0].__name__}")
+    result = r.native(lambda *args, **kwargs: function(parser, *args, **kwargs), args[1:], kwargs)
+    return _parsed(parser, result.needs) if type(result) is Unknown else result
+
+
+def _parsed(parser: Any, needs: Needs) -> Unknown:
+    name, schemas = type(parser).__name__, _schemas(parser)
+    if name.startswith("Pydantic") and len(schemas) == 1 and vars(parser).get("first_tool_only", True):
+        return unknown_of(schemas[0], needs)
+    return Unknown(str if name == "StrOutputParser" else None, needs)
+
+
+add(_parser_method, f"{_PARSERS}.*")
+
+
+@runnable(f"{_PARSERS}.base.BaseOutputParser", f"{_PARSERS}.base.BaseGenerationOutputParser")
+def _parse(r: Reader, parser: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
+    if not is_framework(type(parser).__module__):
+        text = value if type(value) is str else attributes.get(r, value, "text")
+        generation = objects.made(r, ChatGeneration, message=value, text=text)
+        return calling.method(r, parser, "parse_result", [generation])
+    if not all(map(builds_plainly, _schemas(parser))):
+        raise NotUnderstood(f"the validators of {_schemas(parser)[0].__name__}")
+
+    def parse(value: Any) -> Any:
+        return parser.parse_result(
+            [ChatGeneration(message=value) if isinstance(value, BaseMessage) else Generation(text=value)]
+        )
+
+    risks, result = r.risks, r.native(parse, [value], {})
+    if type(result) is not Unknown:
+        return result
+    # A schema that the provider enforces fails only as the call itself may.
+    r.risks = r.risks if type(parser).__name__ in ("JsonOutputParser", "PydanticOutputParser") else risks
+    return _parsed(parser, result.needs)
+
+
+@runnable("langchain_openai.chat_models.base._RefusalCheckedParser")
+def _checked(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
+    if is_instance(value, AIMessage) and value.additional_kwargs.get("refusal"):
+        raise NotUnderstood("a refusal")
+    return run(r, this.parser, value, mode)
+
+
+def _structured(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if type(args[0]) is Unknown:
+        return unknown_of(kwargs["schema"], args[0].needs)
+    return r.native(function, args, kwargs)
+
+
+add(_structured, "langchain_openai.chat_models.base._oai_structured_outputs_parser")
+pure("langchain_core.utils.json.*", "langchain_core.utils.utils.convert_to_secret_str")
+clients.builds(
+    *under("langchain_core.utils.function_calling", "convert_to_openai_tool convert_to_openai_function")
+)

@@ -1,0 +1,143 @@
+"""The code inside a tool or a retriever, and functions that the user declared: tapped and read alike."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stepwise.calls.context import Here
+from stepwise.calls.declared import PLUMBING, Declaration, declaration, private, request_for
+from stepwise.calls.keys import key_or_none
+from stepwise.calls.request import Effect, Request
+from stepwise.libraries import handlers, runnables
+from stepwise.libraries.patching import Plan
+from stepwise.scout import calling
+from stepwise.scout.concrete import attributes_of
+from stepwise.scout.findings import Findings
+from stepwise.scout.kinds import unknown_of
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import HARMLESS, Awaitable, NotUnderstood, Pending, Unknown
+from stepwise.trace.model import Kind
+
+
+def declared_of(settings: Any, owner: Any) -> Declaration | None:
+    fields = vars(owner)
+    functions = [fields[name] for name in ("func", "coroutine") if fields.get(name)]
+    found = (declaration(settings, thing, fields.get("name") or "") for thing in (owner, *functions))
+    return next(filter(None, found), None)
+
+
+def plan(kind: Kind, here: Here, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+    owner = args[0]
+    name = vars(owner).get("name") or type(owner).__name__
+    declared = None if here.aside else declared_of(here.step.settings, owner)
+    given = _given(owner, kwargs)
+    if declared == "read_only":
+        return Plan(
+            request_for(kind, name, owner, args[1:], given, here.step.scope.tenant), declared=declared
+        )
+    request = Request(
+        kind, name, describe=lambda value: {"input": repr((args[1:], given)), "output": repr(value)}
+    )
+    return Plan(
+        request, aside=here.aside or bool(declared), retrieving=here.retrieving or kind == "retrieval"
+    )
+
+
+def _given(owner: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that say what is asked. The config is one only if the tool's own function takes it."""
+    function = vars(owner).get("func") or vars(owner).get("coroutine")
+    unused = ("config",) if function and "config" not in runnables.parameters_of(function) else ()
+    return {name: value for name, value in kwargs.items() if name not in (*PLUMBING, *unused)}
+
+
+def rule(kind: Kind, r: Reader, original: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    owner = args[0]
+
+    def read() -> Any:
+        with r.using(context=r.context | {"retrieving": kind == "retrieval" or r.context.get("retrieving")}):
+            result = calling.call(r, original, args, kwargs)
+            return calling.awaited(r, result) if type(result) is Awaitable else result
+
+    declared = None if r.trusted or type(owner) is Unknown else declared_of(r.settings, owner)
+    name = declared and (vars(owner).get("name") or type(owner).__name__)
+    spare = {
+        name: {} if name == "config" else None
+        for name in kwargs
+        if name not in (_given(owner, kwargs) if declared else ())
+    }
+    is_async = inspect.iscoroutinefunction(original)
+    if declared:
+        send = partial(original, owner, **spare)
+        read = partial(
+            declared_call,
+            r,
+            declared,
+            (kind, name or "", owner),
+            send,
+            args[1:],
+            _given(owner, kwargs),
+            read,
+            is_async,
+        )
+    return Awaitable(read) if is_async else read()
+
+
+def declared_call(
+    r: Reader,
+    declared: Declaration,
+    callee: tuple[Kind, str, Any],
+    send: Callable[..., Any],
+    args: list[Any],
+    kwargs: dict[str, Any],
+    read: Callable[[], Any],
+    is_async: bool,
+) -> Any:
+    """Skip harmless code. Foresee a read-only call whole, unless handlers must hear of what it does inside."""
+    if declared == "harmless":
+        r.found.slow = r.found.shows = r.behind = True
+        return Unknown(fields=HARMLESS)
+    if handlers.listed(r, runnables.config_of(r).get("callbacks")) and trial(r, read).emits:
+        with r.using(trusted=True):
+            return read()
+    kind, name, target = callee
+    hint = getattr(target, "__annotations__", {}).get("return") if inspect.isfunction(target) else None
+    pending = partial(unknown_of, hint)
+    try:
+        real_args, real_kwargs = r.real((tuple(args), kwargs), carry=True)
+    except (Pending, NotUnderstood) as problem:
+        request = Request(kind, name, spoilt_by=Effect.MEMORY, transparent=True)
+        return r.foresee(request, getattr(problem, "needs", frozenset()), pending)
+    tenant = r.context.get("tenant")
+    request = request_for(kind, name, target, real_args, real_kwargs, tenant)
+    request.is_async, key = is_async, request.key
+    if any(_is_scouts(r, value) for value in (target, *real_args, *real_kwargs.values())):
+        request.key = None
+
+    def prepare() -> Any:
+        own_args, own_kwargs = (
+            [private(value) for value in real_args],
+            {k: private(v) for k, v in real_kwargs.items()},
+        )
+        same = request_for(kind, name, target, own_args, own_kwargs, tenant).key == key
+        return partial(send, *own_args, **own_kwargs) if same else None
+
+    request.prepare = prepare
+    return r.foresee(request, frozenset(), pending)
+
+
+def _is_scouts(r: Reader, value: Any) -> bool:
+    """An object that counts by its identity, and that the real run will make its own of."""
+    made = id(value) in r.heap.born or id(attributes_of(value)) in r.heap.born
+    return made and key_or_none(value) is None
+
+
+def trial(r: Reader, read: Callable[[], Any]) -> Findings:
+    """What reading some declared code would find. Nothing of it is kept but the state keys that it reads."""
+    start, found = r.heap.snapshot(), Findings()
+    with r.using(found=found, trusted=True, muted=True, hold=r.hold, busy=r.busy, visits=r.visits.copy()):
+        r.end_of(read)
+    r.heap.restore(start)
+    return found

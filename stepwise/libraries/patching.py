@@ -1,0 +1,224 @@
+"""Putting taps on classes. Models are often built inside a step or hidden in a chain, so instances will not do."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from typing import Any
+
+from stepwise.calls import asking, spans
+from stepwise.calls.context import Abandon, Here, active, at, writing
+from stepwise.calls.declared import Declaration, await_declared, call_declared
+from stepwise.calls.request import Request
+from stepwise.calls.waiting import ASYNC, END, SYNC, Sync, finish
+from stepwise.errors import StepwiseError
+from stepwise.scout.knowledge import Rule
+
+Policy = Callable[
+    [Sync, Here, Callable[[], Any], Any, tuple[Any, ...], dict[str, Any]], Coroutine[Any, Any, Any]
+]
+
+
+class Plan:
+    """How a tapped call is to be made."""
+
+    def __init__(
+        self, request: Request, *, writes: bool = False, declared: Declaration | None = None, **inside: Any
+    ):
+        self.request, self.writes, self.declared, self.inside = request, writes, declared, inside
+
+
+# Given where the call is, the method, and its arguments. None lets the call through untouched.
+Planner = Callable[[Here, Any, tuple[Any, ...], dict[str, Any]], Plan | None]
+
+
+def _planned(planner: Planner, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    here = active()
+    if here is None or here.owner is args[0]:
+        return None, None
+    if here.within:
+        if here.early and here.early.request.transparent and here.step.heard:
+            raise Abandon  # the user's code has reached something that the run's handlers must hear of
+        return None, None
+    try:
+        plan = planner(here, original, args, kwargs)
+    except StepwiseError:
+        raise
+    except Exception as error:
+        here.step.run.fault(error)
+        return None, None
+    if plan and here.declared and here.step.heard:
+        here.declared.usable = False  # a merged call would report nothing to the handlers
+    return plan and here._replace(owner=args[0], **plan.inside), plan
+
+
+def _effects(here: Here, plan: Plan) -> Any:
+    return writing(here if plan.writes else here._replace(aside=True))
+
+
+def _function(original: Any, planner: Planner) -> Any:
+    def tap(*args: Any, **kwargs: Any) -> Any:
+        here, plan = _planned(planner, original, args, kwargs)
+        if not plan:
+            return original(*args, **kwargs)
+        send = functools.partial(original, *args, **kwargs)
+        if plan.declared:
+            return call_declared(here, plan.declared, lambda: plan.request, send)
+        if plan.request.key:
+            return asking.ask(here, plan.request, send)
+        with _effects(here, plan), spans.traced(here, plan.request) as results:
+            results.append(send())
+        return results[0]
+
+    return tap
+
+
+def _coroutine(original: Any, planner: Planner) -> Any:
+    async def tap(*args: Any, **kwargs: Any) -> Any:
+        here, plan = _planned(planner, original, args, kwargs)
+        if not plan:
+            return await original(*args, **kwargs)
+        send = functools.partial(original, *args, **kwargs)
+        if plan.declared:
+            return await await_declared(here, plan.declared, lambda: plan.request, send)
+        if plan.request.key:
+            return await asking.ask_async(here, plan.request, send)
+        with _effects(here, plan), spans.traced(here, plan.request) as results:
+            results.append(await send())
+        return results[0]
+
+    return tap
+
+
+class _Timed:
+    """A stream that the table has no part in. The context is ours only while its own code runs."""
+
+    def __init__(self, io: Sync, here: Here, plan: Plan, send: Callable[[], Any]) -> None:
+        self.io, self.here, self.plan, self.source = io, here, plan, send()
+        self.span = spans.begin(here, plan.request)
+        self.items: list[Any] = []
+
+    async def next(self) -> Any:
+        with _effects(self.here, self.plan), at(self.here._replace(span=self.span, meter=self.span)):
+            item = await self.io.next(self.source)
+        if item is not END:
+            self.items.append(item)
+            if self.span.first_token_ms is None:
+                self.span.first_token_ms = self.here.step.run.recorder.now() - self.span.start_ms
+        return item
+
+    async def leave(self, error: BaseException | None) -> None:
+        spans.measure(self.here, self.plan.request, self.span, self.items)
+        spans.end(self.here, self.plan.request, self.span, self.items, error)
+        await self.io.close(self.source)
+
+
+def _flow(io: Sync, here: Here, plan: Plan, send: Callable[[], Any]) -> Any:
+    return asking.Asking(io, here, plan.request, send) if plan.request.key else _Timed(io, here, plan, send)
+
+
+def _generator(original: Any, planner: Planner, each: Callable[..., Any]) -> Any:
+    def items(flow: Any, kwargs: dict[str, Any]) -> Any:
+        error = None
+        try:
+            while (item := finish(flow.next())) is not END:
+                finish(each(SYNC, flow, item, kwargs))
+                yield item
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            finish(flow.leave(error))
+
+    def tap(*args: Any, **kwargs: Any) -> Any:
+        here, plan = _planned(planner, original, args, kwargs)
+        send = functools.partial(original, *args, **kwargs)
+        return items(_flow(SYNC, here, plan, send), kwargs) if plan else send()
+
+    return tap
+
+
+def _async_generator(original: Any, planner: Planner, each: Callable[..., Any]) -> Any:
+    async def items(flow: Any, kwargs: dict[str, Any]) -> AsyncIterator[Any]:
+        error = None
+        try:
+            while (item := await flow.next()) is not END:
+                await each(ASYNC, flow, item, kwargs)
+                yield item
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            await flow.leave(error)
+
+    def tap(*args: Any, **kwargs: Any) -> Any:
+        here, plan = _planned(planner, original, args, kwargs)
+        send = functools.partial(original, *args, **kwargs)
+        return items(_flow(ASYNC, here, plan, send), kwargs) if plan else send()
+
+    return tap
+
+
+def tap(
+    cls: type, name: str, planner: Planner, rule: Rule | None = None, *, is_async: bool | None = None
+) -> None:
+    """Tap a method that `cls` itself defines. `rule` tells the scout what a call of it does."""
+    if type(original := vars(cls).get(name)) is types.FunctionType and not _is_tap(original):
+        awaits = inspect.iscoroutinefunction(original) if is_async is None else is_async
+        _set(cls, name, original, (_coroutine if awaits else _function)(original, planner), rule)
+
+
+def tap_stream(cls: type, name: str, planner: Planner, each: Callable[..., Any], *, is_async: bool) -> None:
+    if type(original := vars(cls).get(name)) is types.FunctionType and not _is_tap(original):
+        _set(
+            cls, name, original, (_async_generator if is_async else _generator)(original, planner, each), None
+        )
+
+
+def tap_with(cls: type, name: str, policy: Policy) -> None:
+    """Tap a method with a policy of its own, written once as a coroutine."""
+    original = getattr(cls, name)
+
+    def plain(self: Any, *args: Any, **kwargs: Any) -> Any:
+        send = functools.partial(original, self, *args, **kwargs)
+        return finish(policy(SYNC, here, send, self, args, kwargs)) if (here := active()) else send()
+
+    async def awaiting(self: Any, *args: Any, **kwargs: Any) -> Any:
+        send = functools.partial(original, self, *args, **kwargs)
+        return await (policy(ASYNC, here, send, self, args, kwargs) if (here := active()) else send())
+
+    _set(cls, name, original, awaiting if inspect.iscoroutinefunction(original) else plain, None)
+
+
+def replace(cls: type, name: str, function: Any) -> None:
+    _set(cls, name, getattr(cls, name), function, None)
+
+
+def _is_tap(function: Any) -> bool:
+    return bool(function.__globals__ is globals())
+
+
+def _set(cls: type, name: str, original: Any, tap: Any, rule: Rule | None) -> None:
+    functools.update_wrapper(tap, original).stepwise_rule = rule  # type: ignore[attr-defined]
+    type.__setattr__(cls, name, tap)
+
+
+def for_subclasses(base: Any, apply: Callable[[type], None]) -> None:
+    """Apply to every subclass, present and future. LangChain compares methods against the base's own."""
+    inherited = vars(base).get("__init_subclass__")
+
+    def hook(cls: Any, **kwargs: Any) -> None:
+        (inherited.__get__(None, cls) if inherited else super(base, cls).__init_subclass__)(**kwargs)
+        apply(cls)
+
+    type.__setattr__(base, "__init_subclass__", classmethod(hook))
+    for cls in set(_descendants(base)):
+        apply(cls)
+
+
+def _descendants(cls: type) -> Iterable[type]:
+    for child in type.__subclasses__(cls):
+        yield child
+        yield from _descendants(child)

@@ -1,0 +1,209 @@
+"""Retrievers, vector stores and embeddings.
+
+A retriever is the user's code, and is read through. A search of a listed store is a read made in
+this process, and its writes are counted. A listed class's embeddings never go stale.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from langchain_core.documents import Document
+
+from stepwise.calls.context import Here
+from stepwise.calls.keys import Identity, Unkeyable, key_of
+from stepwise.calls.request import Effect, Request
+from stepwise.libraries import clients, handlers, owned, patching, runnables
+from stepwise.libraries.runnables import Mode, runnable
+from stepwise.scout import calling, knowledge, objects
+from stepwise.scout.kinds import unknown_of
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, Unknown
+
+STORES = (
+    "langchain_core.InMemoryVectorStore",
+    "langchain_community.FAISS",
+    "langchain_chroma.Chroma",
+    "langchain_postgres.PGVector",
+)
+EMBEDDINGS = (
+    "langchain_openai.OpenAIEmbeddings",
+    "langchain_openai.AzureOpenAIEmbeddings",
+    "langchain_ollama.OllamaEmbeddings",
+    "langchain_core.DeterministicFakeEmbedding",
+)
+_READS = ("similarity_search", "max_marginal_relevance_search", "get_by_ids")
+_WRITES = ("add_", "delete", "update_", "upsert", "merge_from", "reset_", "drop_", "create_")
+
+
+def _twins(cls: type, prefixes: tuple[str, ...]) -> list[str]:
+    return [
+        name
+        for name in vars(cls)
+        if name.startswith(prefixes) or (name[0] == "a" and name[1:].startswith(prefixes))
+    ]
+
+
+def install_retrievers() -> None:
+    from langchain_core.retrievers import BaseRetriever
+
+    def tap(cls: type) -> None:
+        for name in ("_get_relevant_documents", "_aget_relevant_documents"):
+            patching.tap(cls, name, partial(owned.plan, "retrieval"), partial(owned.rule, "retrieval"))
+
+    patching.for_subclasses(BaseRetriever, tap)
+
+
+def install_stores() -> None:
+    from langchain_core.vectorstores import VectorStore
+
+    def tap(cls: type) -> None:
+        for name in _twins(cls, _READS):
+            patching.tap(cls, name, partial(_plan, _search), partial(_foresee, _search))
+        for name in _twins(cls, _WRITES):
+            patching.tap(cls, name, _plan_write, _write)
+
+    patching.for_subclasses(VectorStore, tap)
+
+
+def install_embeddings() -> None:
+    from langchain_core.embeddings import Embeddings
+
+    def tap(cls: type) -> None:
+        for name in _twins(cls, ("embed_query", "embed_documents")):
+            patching.tap(cls, name, partial(_plan, _embedding), partial(_foresee, _embedding))
+
+    patching.for_subclasses(Embeddings, tap)
+
+
+@runnable("langchain_core.retrievers.BaseRetriever")
+def _retrieve(r: Reader, retriever: Any, query: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
+    if type(retriever) is Unknown:
+        raise NotUnderstood("a retriever that is not known yet")
+    given = dict(kwargs) if retriever._expects_other_args else {}
+    if retriever._new_arg_supported:
+        given["run_manager"] = handlers.Handlers(handlers.listed(r, runnables.config_of(r).get("callbacks")))
+    result = calling.method(
+        r,
+        retriever,
+        "_aget_relevant_documents" if mode.is_async else "_get_relevant_documents",
+        query,
+        **given,
+    )
+    result = calling.awaited(r, result) if mode.is_async else result
+    return (
+        unknown_of(list[Document], result.needs)
+        if type(result) is Unknown and result.plain and not result.options
+        else result
+    )
+
+
+@knowledge.knows("langchain_core.vectorstores.base.VectorStore.as_retriever")
+def _as_retriever(
+    r: Reader, store: Any, *, search_type: Any = "similarity", search_kwargs: Any = None, **rest: Any
+) -> Any:
+    from langchain_core.vectorstores import VectorStoreRetriever
+
+    return objects.made(
+        r, VectorStoreRetriever, vectorstore=store, search_type=search_type, search_kwargs=search_kwargs or {}
+    )
+
+
+# Gives a call's request without its key, and what identifies the object if its calls may go early.
+Describe = Callable[[Any], tuple[Request, Any]]
+
+
+def _embedder(model: Any) -> Any:
+    return clients.settings_of(model) if clients.listed_as(type(model), EMBEDDINGS) else None
+
+
+def _embedding(model: Any) -> tuple[Request, Any]:
+    identity = _embedder(model)
+    name = getattr(model, "model", None) if identity else None
+    host = clients.endpoint_of(model) if identity else None
+    return Request("embedding", name or type(model).__name__, shared=True, host=host), identity
+
+
+def _search(store: Any) -> tuple[Request, Any]:
+    request = Request("retrieval", type(store).__name__, spoilt_by=Effect.MEMORY, shared=True, holds=store)
+    if not clients.listed_as(type(store), STORES):
+        return request, None
+    hooks = [vars(store).get(name) for name in ("override_relevance_score_fn", "relevance_score_fn")]
+    embedder = _embedder(store.embeddings)
+    request.host = embedder and clients.endpoint_of(store.embeddings)
+    return request, embedder and not any(hooks) and (Identity(store), embedder)
+
+
+def _key(identity: Any, method: Any, args: Any, kwargs: dict[str, Any], tenant: str | None) -> bytes | None:
+    try:
+        return key_of(identity, method.__name__, tuple(args), kwargs, tenant) if identity else None
+    except Unkeyable:
+        return None
+
+
+def _plan(
+    describe: Describe, here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> patching.Plan:
+    request, identity = describe(args[0])
+    if request.host:
+        clients.check_allowed(here, request.host, request.name)
+    request.key = _key(identity, method, args[1:], kwargs, here.step.scope.tenant)
+    request.describe = lambda value: {
+        "input": repr(args[1:]),
+        "output": None if request.kind == "embedding" else repr(value),
+    }
+    return patching.Plan(request)
+
+
+def _foresee(describe: Describe, r: Reader, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if type(args[0]) is Unknown:
+        raise NotUnderstood("a store or a model that is not known yet")
+    request, identity = describe(args[0])
+    if not identity:
+        return knowledge.READ_SOURCE
+    request.is_async, tenant = inspect.iscoroutinefunction(method), r.context.get("tenant")
+    pending = partial(_pending, request, method.__name__)
+
+    def read() -> Any:
+        try:
+            given = r.real((tuple(args[1:]), kwargs))
+        except Pending as problem:
+            return r.foresee(request, problem.needs, pending)
+        request.key = _key(identity, method, *given, tenant)
+
+        def prepare() -> Any:
+            own_args, own_kwargs = copy.deepcopy(given)
+            same = _key(describe(args[0])[1], method, own_args, own_kwargs, tenant) == request.key
+            return partial(method, args[0], *own_args, **own_kwargs) if same else None
+
+        request.prepare = prepare
+        return r.foresee(request, frozenset(), pending)
+
+    return Awaitable(read) if request.is_async else read()
+
+
+def _pending(request: Request, method: str, needs: Needs) -> Unknown:
+    if request.kind == "embedding":
+        return Unknown(list, needs)
+    document = Unknown(Document, needs)
+    return Unknown(list, needs, item=(document, Unknown(float, needs)) if "score" in method else document)
+
+
+def _plan_write(here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> patching.Plan:
+    return patching.Plan(Request("tool", f"{type(args[0]).__name__}.{method.__name__}"), writes=True)
+
+
+def _write(r: Reader, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    r.effect("effect", f"{method.__name__} writes to a vector store")
+    return Unknown()
+
+
+clients.builds(
+    "langchain_openai.embeddings.base.OpenAIEmbeddings",
+    "langchain_openai.embeddings.azure.AzureOpenAIEmbeddings",
+    "langchain_ollama.embeddings.OllamaEmbeddings",
+)

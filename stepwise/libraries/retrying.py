@@ -1,0 +1,31 @@
+"""Decorators that retry or trace. The scout reads the function beneath, a retry as its first attempt."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stepwise.scout import knowledge
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import Builtin
+
+knowledge.TRANSPARENT.update(
+    {
+        "tenacity": ("BaseRetrying",),
+        "tenacity.asyncio": ("AsyncRetrying",),
+        "backoff._sync": ("retry_exception",),
+        "backoff._async": ("retry_exception",),
+        "stamina._core": ("retry",),
+        "langsmith.run_helpers": ("traceable",),
+        "langfuse._client.observe": ("LangfuseDecorator",),
+        "langchain_core._api.deprecation": ("deprecated",),
+        "langchain_core._api.beta_decorator": ("beta",),
+    }
+)
+
+
+@knowledge.knows("tenacity.retry", "langsmith.run_helpers.traceable")
+def _decorator(r: Reader, function: Any = None, /, **options: Any) -> Any:
+    return Builtin(lambda r, function: function) if function is None or type(function) is str else function
+
+
+knowledge.varies("tenacity.stop.*", "tenacity.wait.*", "tenacity.retry.*")

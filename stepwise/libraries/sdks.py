@@ -1,0 +1,152 @@
+"""The `openai` and `anthropic` SDKs, called directly. Beneath a LangChain model they are part of its call."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+from functools import partial
+from typing import Any
+
+from stepwise.calls.context import Here
+from stepwise.calls.keys import key_or_none
+from stepwise.calls.request import Request
+from stepwise.libraries import chat_models, clients, patching
+from stepwise.scout import knowledge
+from stepwise.scout.kinds import DATA_CLASSES, builds_plainly
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, Unknown
+from stepwise.trace.model import Span
+
+_RESOURCES = {
+    "openai": {
+        "chat.completions.completions": "Completions",
+        "responses.responses": "Responses",
+        "embeddings": "Embeddings",
+    },
+    "anthropic": {"messages.messages": "Messages"},
+}
+
+
+def _install(sdk: str) -> None:
+    for module, name in _RESOURCES[sdk].items():
+        resources = importlib.import_module(f"{sdk}.resources.{module}")
+        for is_async in (False, True):
+            for method in ("create", "parse"):
+                cls = getattr(resources, "Async" * is_async + name)
+                patching.tap(cls, method, _plan, partial(_foresee, is_async), is_async=is_async)
+
+
+install_openai, install_anthropic = partial(_install, "openai"), partial(_install, "anthropic")
+
+
+def _describe(resource: Any, kwargs: dict[str, Any]) -> Request:
+    embeds, model = "Embeddings" in type(resource).__name__, kwargs.get("model")
+    request = Request(
+        "embedding" if embeds else "model", model if type(model) is str else "model", shared=embeds
+    )
+    request.host, request.provider = (
+        clients.host_of(str(resource._client.base_url)),
+        resource.__module__.partition(".")[0],
+    )
+    request.measure = _measure
+    return request
+
+
+def _key(resource: Any, method: Any, kwargs: dict[str, Any], tenant: str | None) -> bytes | None:
+    """None where the caller gets a live stream or response, or an instance of a schema with behaviour."""
+    headers, schema = kwargs.get("extra_headers") or {}, chat_models.schema_of(kwargs)
+    if (
+        kwargs.get("stream") is True
+        or "X-Stainless-Raw-Response" in headers
+        or (schema and not builds_plainly(schema))
+    ):
+        return None
+    return key_or_none(resource, method.__qualname__, kwargs, schema and id(schema), tenant)
+
+
+def _plan(here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> patching.Plan | None:
+    if here.meter:  # a model that is not listed, and is being timed already
+        return None
+    request = _describe(args[0], kwargs)
+    clients.check_allowed(here, request.host, request.name)
+    sent = kwargs.get("messages") or kwargs.get("input")
+    request.describe = lambda value: {"input": repr(sent), "output": None if request.shared else repr(value)}
+    if chat_models.acts(kwargs):
+        return patching.Plan(request, writes=True)
+    request.key = _key(args[0], method, kwargs, here.step.scope.tenant)
+    return patching.Plan(request)
+
+
+def _foresee(is_async: bool, r: Reader, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    resource, tenant = args[0], r.context.get("tenant")
+    if type(resource) is Unknown or args[1:]:
+        raise NotUnderstood("a client that is not known yet")
+    request = _describe(resource, kwargs)
+    request.is_async = is_async
+
+    def read() -> Any:
+        try:
+            given = r.real(kwargs, carry=True)
+        except Pending as problem:
+            given, needs = (
+                {name: value for name, value in kwargs.items() if type(value) is not Unknown},
+                problem.needs,
+            )
+        else:
+            request.key, needs = _key(resource, method, given, tenant), frozenset()
+            if request.key is None and given.get("stream") is not True:
+                r.effect("unlisted", "the client or the schema holds code that must not run early")
+        if acting := chat_models.acts(given):
+            r.effect("stateful-request", f"the request names {acting}, so sending it is a side effect")
+            return Unknown()
+
+        def prepare() -> Any:
+            own = copy.deepcopy(given)
+            return (
+                partial(method, resource, **own)
+                if _key(resource, method, own, tenant) == request.key
+                else None
+            )
+
+        request.prepare, request.tokens = prepare, len(str(given.get("messages") or "")) // 4
+        return r.foresee(request, needs, _pending)
+
+    return Awaitable(read) if is_async else read()
+
+
+def _pending(needs: Needs) -> Unknown:
+    return Unknown(None, needs)
+
+
+def _measure(span: Span, value: Any) -> None:
+    if not hasattr(type(value), "model_fields") or (usage := getattr(value, "usage", None)) is None:
+        return
+    get = partial(getattr, usage)
+    details = get("prompt_tokens_details", None) or get("input_tokens_details", None)
+    read, written = get("cache_read_input_tokens", None), get("cache_creation_input_tokens", None)
+    # Anthropic leaves what was read from its cache, or written to it, out of `input_tokens`.
+    span.input_tokens = (
+        (get("prompt_tokens", None) or get("input_tokens", None) or 0) + (read or 0) + (written or 0)
+    )
+    span.output_tokens = get("completion_tokens", None) or get("output_tokens", None) or 0
+    span.cached_tokens = getattr(details, "cached_tokens", read)
+
+
+def _part(r: Reader, getter: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """`client.chat` and its like."""
+    if type(args[0]) is Unknown:
+        raise NotUnderstood("a client that is not known yet")
+    return getattr(args[0], getter.__name__)
+
+
+for _sdk, _name in (("openai", "OpenAI"), ("anthropic", "Anthropic")):
+    DATA_CLASSES += [f"{_sdk}.types.", f"{_sdk}.BaseModel", f"{_sdk}._models."]
+    knowledge.pure(f"{_sdk}.types.*", f"{_sdk}._models.BaseModel.*")
+    for _class in (_name, f"Async{_name}"):
+        clients.builds(f"{_sdk}.{_class}")
+        knowledge.add(
+            _part, *knowledge.under(f"{_sdk}._client.{_class}", "chat responses embeddings messages")
+        )
+    clients.opens_and_closes(f"{_sdk}._base_client.SyncAPIClient", f"{_sdk}._base_client.AsyncAPIClient")
+knowledge.add(_part, *knowledge.under("openai.resources.chat.chat", "Chat.completions AsyncChat.completions"))
+clients.builds("openai.lib.azure.AzureOpenAI", "openai.lib.azure.AsyncAzureOpenAI")

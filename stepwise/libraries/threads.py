@@ -1,0 +1,62 @@
+"""Keeps hold of a step's run, and of where its code is, across threads and tasks."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.runnables import RunnableParallel, RunnableSequence, RunnableWithFallbacks
+
+from stepwise.calls.context import Here, active, at
+from stepwise.calls.waiting import Sync
+from stepwise.libraries import patching
+
+MAX_FRAMES = 120
+
+
+def frames_above(frame: FrameType | None) -> tuple[FrameType, ...]:
+    """The frames of the step that led here, innermost first."""
+    frames: list[FrameType] = []
+    while frame and len(frames) < MAX_FRAMES and frame.f_code.co_name not in ("run_with_retry", "_run_once"):
+        frames.append(frame)
+        frame = frame.f_back
+    return tuple(frames)
+
+
+def _noting_frames(here: Here) -> Here:
+    return (
+        here._replace(frames=frames_above(sys._getframe(2)) + here.frames) if here.step.wants_frames else here
+    )
+
+
+async def _before_a_task(
+    io: Sync, here: Here, send: Callable[[], Any], this: Any, args: Any, kwargs: Any
+) -> Any:
+    """LangChain goes on in a new task, from which the step's own frames cannot be reached."""
+    with at(_noting_frames(here)):
+        return await send()
+
+
+def _carry(here: Here, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with at(here):
+        return function(*args, **kwargs)
+
+
+def install() -> None:
+    submit = ThreadPoolExecutor.submit
+
+    @functools.wraps(submit)
+    def submit_in_run(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A pool's threads get no context variables, so their calls would miss the table."""
+        here = active()
+        return submit(self, functools.partial(_carry, here, function) if here else function, *args, **kwargs)
+
+    ThreadPoolExecutor.submit = submit_in_run  # type: ignore[method-assign]
+    patching.tap_with(BaseChatModel, "agenerate", _before_a_task)
+    for cls in (RunnableSequence, RunnableParallel, RunnableWithFallbacks):
+        patching.tap_with(cls, "ainvoke", _before_a_task)

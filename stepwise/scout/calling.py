@@ -1,0 +1,251 @@
+"""Calling: by a rule where the callee is known, and otherwise by reading its source."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from stepwise.scout import (
+    attributes,
+    containers,
+    expressions,
+    handling,
+    iteration,
+    knowledge,
+    objects,
+    statements,
+)
+from stepwise.scout.frames import Frame
+from stepwise.scout.kinds import is_instance, lookup
+from stepwise.scout.reader import Exit, Reader
+from stepwise.scout.source import Function, first_line, is_framework, is_generator, is_standard, node_of
+from stepwise.scout.values import (
+    HARMLESS,
+    MISSING,
+    Awaitable,
+    Bound,
+    Builtin,
+    Closure,
+    NotUnderstood,
+    OverBudget,
+    Raised,
+    Unknown,
+)
+
+MAX_DEPTH = 48
+
+
+def call(r: Reader, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of a call. What is not understood becomes an obstacle here."""
+    r.spend()
+    try:
+        return _dispatch(r, callee, args, kwargs)
+    except NotUnderstood as problem:
+        if r.trusted:
+            r.use(args, kwargs)
+        return not_understood(r, callee, str(problem))
+
+
+def method(r: Reader, obj: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return call(r, attributes.get(r, obj, name), list(args), kwargs)
+
+
+def awaited(r: Reader, value: Any) -> Any:
+    if type(value) is Awaitable:
+        return value.run()
+    if type(value) is Unknown:
+        return r.each(value, lambda option: awaited(r, option)) if value.options else value
+    return method(r, value, "__await__")
+
+
+def not_understood(r: Reader, callee: Any, what: str) -> Unknown:
+    name = qualified(callee)
+    inside = next((frame.function for frame in reversed(r.frames) if frame.users and frame.function), None)
+    declarable = name if name and not is_framework(name) and (not r.frames or r.frames[-1].users) else inside
+    fix = (
+        f'stepwise.wrap(graph, harmless=["{declarable}"])  # or read_only, if it only reads'
+        if declarable
+        else None
+    )
+    reason = f"the scout does not understand {what}" + (f" in {name}" if name and name not in what else "")
+    return r.effect("not-understood", reason, fix=fix)
+
+
+def qualified(callee: Any) -> str | None:
+    cls = type(callee)
+    if cls is Bound:
+        return qualified(callee.function)
+    if cls in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        return f"{callee.__objclass__.__module__}.{callee.__qualname__}"
+    if cls is types.BuiltinFunctionType and is_instance(callee.__self__, type):
+        return f"{callee.__self__.__module__}.{callee.__qualname__}"
+    if cls in (types.FunctionType, types.BuiltinFunctionType, functools._lru_cache_wrapper) or issubclass(
+        cls, type
+    ):
+        return f"{callee.__module__}.{callee.__qualname__}"
+    return None
+
+
+def _dispatch(r: Reader, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    cls = type(callee)
+    if cls is Bound:
+        return call(r, callee.function, [*callee.args, *args], {**callee.kwargs, **kwargs})
+    if cls is Closure:
+        frame = callee.frame.child(r)
+        return enter(r, frame, callee.node, (callee.defaults, callee.keyword_defaults), args, kwargs)
+    if cls is Builtin:
+        return knowledge.apply(r, callee.run, args, kwargs)
+    if cls is Unknown:
+        if callee.fields is HARMLESS:
+            return callee
+        if not callee.options:
+            raise NotUnderstood("a call of something that is not known yet")
+        return r.each(callee, lambda option: call(r, option, args, kwargs))
+    if cls is types.MethodType:
+        return call(r, callee.__func__, [callee.__self__, *args], kwargs)
+    if cls is functools.partial:
+        return call(r, callee.func, [*callee.args, *args], {**callee.keywords, **kwargs})
+    if cls in (types.BuiltinFunctionType, types.MethodWrapperType):
+        owner = callee.__self__
+        if owner is not None and not is_instance(owner, (types.ModuleType, type)):
+            return call(r, lookup(type(owner), callee.__name__), [owner, *args], kwargs)
+    if (name := qualified(callee)) is None:
+        if lookup(cls, "__call__") is MISSING:
+            raise NotUnderstood(f"calling a {cls.__name__}")
+        return call(r, lookup(cls, "__call__"), [callee, *args], kwargs)
+    return _named(r, callee, name, args, kwargs)
+
+
+def _named(r: Reader, callee: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    cls = type(callee)
+    if (result := r.declared(callee, name, args, kwargs)) is not MISSING:
+        return result
+    # A user's decorator, or our own tap, may have copied a library function's name.
+    module = callee.__globals__.get("__name__", "") if cls is types.FunctionType else "builtins"
+    impostor = not is_framework(module) or (module.startswith("stepwise.") and hasattr(callee, "__wrapped__"))
+    if not impostor and (rule := knowledge.rule_for(name)):
+        if (result := rule(r, callee, args, kwargs)) is not knowledge.READ_SOURCE:
+            return result
+    if issubclass(cls, type):
+        return objects.construct(r, callee, args, kwargs)
+    if cls is functools._lru_cache_wrapper:
+        return _cached(r, callee, args, kwargs)
+    if cls is not types.FunctionType:
+        raise NotUnderstood(name)
+    return read_function(r, callee, args, kwargs)
+
+
+def _cached(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """We cannot see into the cache, so a call inside may never be made."""
+    calls = len(r.found.calls)
+    with r.doubting(r.doubt(Unknown())._replace(code="cache", reason="it may be cached", fix=None)):
+        result = call(r, function.__wrapped__, args, kwargs)
+    if function.cache_info().currsize and len(r.found.calls) == calls and type(result) in (list, dict, set):
+        return Unknown(type(result), plain=r.heap.is_plain(result))  # the cached one may have changed since
+    return result
+
+
+def read_function(r: Reader, function: types.FunctionType, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    code, module = function.__code__, function.__globals__.get("__name__", "")
+    if module.startswith("stepwise.") and (original := getattr(function, "__wrapped__", None)):
+        # One of our taps, which may say what its call does.
+        rule = getattr(function, "stepwise_rule", None)
+        result = rule(r, original, args, kwargs) if rule else knowledge.READ_SOURCE
+        return call(r, original, args, kwargs) if result is knowledge.READ_SOURCE else result
+    if code.co_qualname.partition(".")[0] in knowledge.TRANSPARENT.get(module, ()) and hasattr(
+        function, "__wrapped__"
+    ):
+        return call(r, function.__wrapped__, args, kwargs)
+    if is_standard(module):
+        return _standard_decorator(r, function, args, kwargs)
+    foreign = not is_framework(module) and not r.is_users(module, code.co_filename)
+    if foreign and (r.trusted or module.partition(".")[0] in r.lost):
+        raise NotUnderstood(f"{module}.{code.co_qualname}")
+    if (node := node_of(code)) is None:
+        r.use(args, kwargs)
+        return r.no_source(function)
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    frame = Frame(r, function.__globals__, code.co_filename, cells)
+    frame.function = f"{module}.{code.co_qualname}"
+    owners = code.co_qualname.split(".")[:-1]
+    frame.owner = next(
+        (a for a, b in zip(owners[::-1], ["", *owners[::-1]], strict=False) if "<locals>" not in (a, b)), None
+    )
+    defaults = function.__defaults__ or (), function.__kwdefaults__ or {}
+    return enter(r, frame, node, defaults, args, kwargs)
+
+
+def _standard_decorator(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if function.__code__.co_qualname in (
+        "contextmanager.<locals>.helper",
+        "asynccontextmanager.<locals>.helper",
+    ):
+        return handling.Managed(call(r, function.__wrapped__, args, kwargs))
+    raise NotUnderstood(qualified(function) or "a function")
+
+
+def enter(
+    r: Reader, frame: Frame, node: Function, defaults: Any, args: list[Any], kwargs: dict[str, Any]
+) -> Any:
+    _bind(r, frame, node.args, defaults, args, kwargs)
+    if args and not frame.parent:
+        frame.first_argument = args[0]
+    frame.live = r.live.get((frame.file, first_line(node))) if r.live else None
+    if is_generator(node):
+        frame.captured = True
+        return iteration.new_lazy(r, functools.partial(_generate, r, frame, node))
+    if isinstance(node, ast.AsyncFunctionDef):
+        return Awaitable(functools.partial(_run, r, frame, node))
+    return _run(r, frame, node)
+
+
+def _generate(r: Reader, frame: Frame, node: Function, consume: Callable[[Any], None]) -> None:
+    frame.on_yield = consume
+    _run(r, frame, node)
+
+
+def _run(r: Reader, frame: Frame, node: Function) -> Any:
+    if len(r.frames) > MAX_DEPTH:
+        raise OverBudget(f"calls are nested more than {MAX_DEPTH} deep")
+    site, path = r.site, r.path
+    frame.returns = Exit(r)
+    r.frames.append(frame)
+    r.path = (*path, site.line if site else 0)
+    try:
+        if isinstance(node, ast.Lambda):
+            return expressions.value_of(frame, node.body)
+        return r.land(frame.returns, statements.run_block, frame, node.body)
+    finally:
+        r.frames.pop()
+        r.site, r.path = site, path
+        if not frame.captured:
+            r.heap.overlay.pop(id(frame.variables), None)
+
+
+def _bind(
+    r: Reader, frame: Frame, spec: ast.arguments, defaults: Any, args: list[Any], kwargs: dict[str, Any]
+) -> None:
+    names = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
+    keywords = [parameter.arg for parameter in spec.kwonlyargs]
+    bound = frame.variables
+    bound.update(zip(names, args, strict=False))
+    if spec.vararg:
+        bound[spec.vararg.arg] = tuple(args[len(names) :])
+    spare = {}
+    for name, value in kwargs.items():
+        if name in keywords or name in names[len(spec.posonlyargs) :]:
+            if name in bound:
+                raise Raised(TypeError(f"got multiple values for argument {name!r}"))
+            bound[name] = containers.present(r, value)
+        else:
+            spare[name] = value
+    if spec.kwarg:
+        bound[spec.kwarg.arg] = r.heap.new(spare)
+    for name, value in (*zip(reversed(names), reversed(defaults[0]), strict=False), *defaults[1].items()):
+        bound.setdefault(name, value)
+    too_many = (len(args) > len(names) and not spec.vararg) or (spare and not spec.kwarg)
+    if too_many or any(name not in bound for name in (*names, *keywords)):
+        raise Raised(TypeError("the arguments do not match the function's parameters"))

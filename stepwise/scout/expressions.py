@@ -1,0 +1,300 @@
+"""Evaluating expressions."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stepwise.scout import attributes, calling, containers, iteration, objects, operators, statements
+from stepwise.scout.findings import Site
+from stepwise.scout.frames import Frame
+from stepwise.scout.kinds import DICTS
+from stepwise.scout.source import Function
+from stepwise.scout.values import MAX_TEXT, MISSING, Closure, NotUnderstood, Super, Unknown, check_size
+
+_UNARY = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
+_CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+
+def value_of(f: Frame, node: Any) -> Any:
+    cls = type(node)
+    if cls is ast.Name:
+        return f.load(node.id)
+    if cls is ast.Constant:
+        return node.value
+    try:
+        return _EXPRESSIONS[cls](f, node)
+    except NotUnderstood as problem:
+        locate(f, node)
+        return calling.not_understood(f.reader, None, str(problem))
+
+
+def locate(f: Frame, node: ast.expr | ast.stmt) -> None:
+    if f.users:
+        f.reader.site = Site(f.file, node.lineno, node.end_lineno or node.lineno)
+
+
+def decide(f: Frame, node: ast.expr, value: Any) -> bool | Unknown:
+    """Which way a condition goes: known, or guessed from history, or else unknown."""
+    r = f.reader
+    known, place = operators.truth(r, value), r.place(f, node)
+    if not isinstance(known, Unknown):
+        r.decided(place, known)
+        return known
+    locate(f, node)
+    likely = r.likely(place)
+    return likely if type(likely) is bool else known
+
+
+def branch(f: Frame, node: ast.expr, value: Any, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+    known = decide(f, node, value)
+    if isinstance(known, Unknown):
+        return f.reader.fork(known, [yes, no])
+    return yes() if known else no()
+
+
+def _call(f: Frame, node: ast.Call) -> Any:
+    r = f.reader
+    callee = value_of(f, node.func)
+    if callee is super and not node.args:
+        return Super(f.load("__class__"), f.first_argument)
+    args = r.heap.read(_list(f, node.args)) if any(type(a) is ast.Starred for a in node.args) else None
+    args = [value_of(f, argument) for argument in node.args] if args is None else args
+    kwargs = _keywords(f, node.keywords) if node.keywords else {}
+    locate(f, node)
+    if type(args) is Unknown or type(kwargs) is Unknown:
+        return _call_with_unknown_shape(f, callee, args, kwargs)
+    return calling.call(r, callee, list(args), dict(kwargs))
+
+
+def _call_with_unknown_shape(f: Frame, callee: Any, args: Any, kwargs: Any) -> Any:
+    """As in `gather(*pending)` and `Schema(**pending)`: one argument stands for them all."""
+    r, name = f.reader, calling.qualified(callee) or ""
+    why = Unknown(None, r.needs(args, kwargs), plain=r.heap.is_plain(args) and r.heap.is_plain(kwargs))
+    if name.startswith("builtins.str."):
+        return operators.derived(r, str, why)
+    if type(args) is Unknown and type(kwargs) is not Unknown and name.startswith(("asyncio.", "builtins.")):
+        results = r.fork(why, [partial(calling.call, r, callee, [containers.element_of(args)], kwargs)])
+        if name.endswith(".gather"):
+            results = r.fork(why, [partial(calling.awaited, r, results)])
+            return r.heap.blurred(r.heap.read(results), why.needs)
+        return why
+    if isinstance(callee, type) and why.plain and (pending := objects.pending(callee, why.needs)) is not None:
+        r.risks += 1
+        return pending
+    raise NotUnderstood("a call whose arguments are not known yet")
+
+
+def _keywords(f: Frame, keywords: list[ast.keyword]) -> Any:
+    if all(keyword.arg for keyword in keywords):
+        return {keyword.arg: value_of(f, keyword.value) for keyword in keywords}
+    keys = [None if keyword.arg is None else ast.Constant(keyword.arg) for keyword in keywords]
+    return f.reader.heap.read(_dict(f, ast.Dict(list(keys), [keyword.value for keyword in keywords])))
+
+
+def _list(f: Frame, nodes: list[ast.expr]) -> Any:
+    r = f.reader
+    if not any(type(node) is ast.Starred for node in nodes):
+        return r.heap.new([value_of(f, node) for node in nodes])
+    made = r.heap.new([])
+    for node in nodes:
+        containers.extend(
+            r, made, value_of(f, node.value) if isinstance(node, ast.Starred) else (value_of(f, node),)
+        )
+    return made
+
+
+def _dict(f: Frame, node: ast.Dict) -> Any:
+    r = f.reader
+    made = r.heap.new({})
+    for key, value in zip(node.keys, node.values, strict=True):
+        if key is None:
+            containers.update(r, made, value_of(f, value))
+        else:
+            containers.set_item(r, made, value_of(f, key), value_of(f, value))
+    return made
+
+
+def _boolean(f: Frame, node: ast.BoolOp, index: int = 0) -> Any:
+    value = value_of(f, node.values[index])
+    if index == len(node.values) - 1:
+        return value
+    stop_on = isinstance(node.op, ast.Or)
+    # A bool that stops the chain is known, which lets `pending and False` be decided.
+    stopped = stop_on if type(value) is Unknown and value.kind is bool else value
+    sides = [lambda: stopped, partial(_boolean, f, node, index + 1)]
+    return branch(f, _Operand(node.values[index]), value, *(sides if stop_on else sides[::-1]))
+
+
+class _Operand(ast.expr):
+    """The position of an operand's end, since its start is also that of the whole condition."""
+
+    def __init__(self, node: ast.expr) -> None:
+        self.lineno = self.end_lineno = node.end_lineno or node.lineno
+        self.col_offset = node.end_col_offset or 0
+
+
+def _compare(f: Frame, node: ast.Compare, left: Any = MISSING, index: int = 0) -> Any:
+    left = value_of(f, node.left) if left is MISSING else left
+    right = value_of(f, node.comparators[index])
+    result = operators.compare(f.reader, node.ops[index], left, right)
+    if index == len(node.ops) - 1:
+        return result
+    onward = partial(_compare, f, node, right, index + 1)
+    return branch(f, node.comparators[index], result, onward, lambda: False)
+
+
+def _unary(f: Frame, node: ast.UnaryOp) -> Any:
+    operand = value_of(f, node.operand)
+    if isinstance(node.op, ast.Not):
+        return operators.negate(f.reader, operand)
+    return f.reader.native(_UNARY[type(node.op)], [operand], {})
+
+
+def _joined(f: Frame, node: ast.JoinedStr) -> Any:
+    parts = [value_of(f, part) for part in node.values]
+    if any(type(part) is Unknown for part in parts):
+        return Unknown(str, f.reader.needs(parts))
+    check_size(sum(map(len, parts)), MAX_TEXT)
+    return "".join(parts)
+
+
+def _formatted(f: Frame, node: ast.FormattedValue) -> Any:
+    value = value_of(f, node.value)
+    if node.conversion in _CONVERSIONS:
+        value = operators.text(f.reader, value, _CONVERSIONS[node.conversion])
+    return operators.text(f.reader, value, format, value_of(f, node.format_spec) if node.format_spec else "")
+
+
+def _slice(f: Frame, node: ast.Slice) -> Any:
+    parts = [part and value_of(f, part) for part in (node.lower, node.upper, node.step)]
+    return f.reader.native(slice, parts, {}, slice)
+
+
+def closure(f: Frame, node: Function) -> Closure:
+    frame: Frame | None = f
+    while frame:
+        frame.captured, frame = True, frame.parent
+    spec = node.args
+    keywords = {a.arg: value_of(f, d) for a, d in zip(spec.kwonlyargs, spec.kw_defaults, strict=True) if d}
+    return Closure(node, f, tuple(value_of(f, default) for default in spec.defaults), keywords)
+
+
+def _comprehend(f: Frame, node: Comprehension, first: Any, emit: Callable[[Frame], None]) -> None:
+    inner = f.child(f.reader)
+    inner.comprehension = True
+
+    def loop(index: int) -> None:
+        if index == len(node.generators):
+            return emit(inner)
+        clause = node.generators[index]
+
+        def lap(element: Any) -> None:
+            statements.assign(inner, clause.target, element)
+            test(clause.ifs)
+
+        def test(tests: list[ast.expr]) -> None:
+            if not tests:
+                return loop(index + 1)
+            branch(inner, tests[0], value_of(inner, tests[0]), partial(test, tests[1:]), lambda: None)
+
+        iterable = value_of(inner, clause.iter) if index else first
+        locate(f, clause.iter)
+        iteration.for_each(f.reader, iterable, lap, f.reader.place(f, clause.target))
+
+    loop(0)
+    if not inner.captured:
+        f.reader.heap.overlay.pop(id(inner.variables), None)
+
+
+def _collect(f: Frame, node: ast.ListComp | ast.SetComp | ast.DictComp) -> Any:
+    r = f.reader
+    made = r.heap.new({} if isinstance(node, ast.DictComp) else [])
+
+    def emit(inner: Frame) -> None:
+        if isinstance(node, ast.DictComp):
+            containers.set_item(r, made, value_of(inner, node.key), value_of(inner, node.value))
+        else:
+            containers.change(r, made, "append", [value_of(inner, node.elt)], {})
+
+    _comprehend(f, node, value_of(f, node.generators[0].iter), emit)
+    return containers.build(r, set, made) if isinstance(node, ast.SetComp) else made
+
+
+def _generator(f: Frame, node: ast.GeneratorExp) -> Any:
+    first = value_of(f, node.generators[0].iter)
+    f.captured = True
+
+    def push(consume: Callable[[Any], None]) -> None:
+        _comprehend(f, node, first, lambda inner: consume(value_of(inner, node.elt)))
+
+    return iteration.new_lazy(f.reader, push)
+
+
+def _named(f: Frame, node: ast.NamedExpr) -> Any:
+    value, owner = value_of(f, node.value), f
+    while owner.comprehension and owner.parent:
+        owner = owner.parent
+    owner.store(node.target.id, value)
+    return value
+
+
+def _yield(f: Frame, node: ast.Yield | ast.YieldFrom) -> None:
+    assert f.on_yield
+    value = value_of(f, node.value) if node.value else None
+    if isinstance(node, ast.Yield):
+        f.on_yield(value)
+    else:
+        iteration.for_each(f.reader, value, f.on_yield)
+
+
+def _subscript(f: Frame, node: ast.Subscript) -> Any:
+    container, key = value_of(f, node.value), value_of(f, node.slice)
+    if type(container) not in DICTS:
+        locate(f, node)
+    return containers.get_item(f.reader, container, key)
+
+
+def _if(f: Frame, node: ast.IfExp) -> Any:
+    sides = partial(value_of, f, node.body), partial(value_of, f, node.orelse)
+    return branch(f, node.test, value_of(f, node.test), *sides)
+
+
+def _unsupported(f: Frame, node: ast.AST) -> Any:
+    raise NotUnderstood(f"the syntax {type(node).__name__}")
+
+
+_EXPRESSIONS: dict[type, Callable[[Frame, Any], Any]] = dict.fromkeys(
+    ast.expr.__subclasses__(), _unsupported
+) | {
+    ast.Call: _call,
+    ast.Attribute: lambda f, n: attributes.get(f.reader, value_of(f, n.value), f.mangled(n.attr)),
+    ast.Subscript: _subscript,
+    ast.Slice: _slice,
+    ast.List: lambda f, n: _list(f, n.elts),
+    ast.Tuple: lambda f, n: containers.build(f.reader, tuple, _list(f, n.elts)),
+    ast.Set: lambda f, n: containers.build(f.reader, set, _list(f, n.elts)),
+    ast.Dict: _dict,
+    ast.BinOp: lambda f, n: operators.binary(
+        f.reader, operators.BINARY[type(n.op)], value_of(f, n.left), value_of(f, n.right)
+    ),
+    ast.BoolOp: _boolean,
+    ast.UnaryOp: _unary,
+    ast.Compare: _compare,
+    ast.IfExp: _if,
+    ast.JoinedStr: _joined,
+    ast.FormattedValue: _formatted,
+    ast.Lambda: closure,
+    ast.ListComp: _collect,
+    ast.SetComp: _collect,
+    ast.DictComp: _collect,
+    ast.GeneratorExp: _generator,
+    ast.NamedExpr: _named,
+    ast.Await: lambda f, n: calling.awaited(f.reader, value_of(f, n.value)),
+    ast.Yield: _yield,
+    ast.YieldFrom: _yield,
+}

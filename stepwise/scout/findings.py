@@ -1,0 +1,103 @@
+"""What a reading finds: the calls to come, and what stands before them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextvars import Context
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stepwise.calls.request import Effect, Request
+from stepwise.calls.table import Entry
+from stepwise.scout.values import NOTHING, Needs
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+    end_line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def covers(self, place: tuple[str, int] | None) -> bool:
+        return place is not None and place[0] == self.file and self.line <= place[1] <= self.end_line
+
+
+class Obstacle(NamedTuple):
+    code: str
+    reason: str
+    step: str = ""
+    site: Site | None = None
+    fix: str | None = None
+    needs: Needs = NOTHING
+
+
+class Hold(NamedTuple):
+    """The first obstacle of each sort between the real run and the point being read."""
+
+    hard: Obstacle | None = None  # stops everything
+    effect: Obstacle | None = None  # stops everything but model calls under `speculate`
+    memory: Obstacle | None = None  # stops reads made in this process
+
+    def plus(self, other: Hold) -> Hold:
+        return Hold(self.hard or other.hard, self.effect or other.effect, self.memory or other.memory)
+
+    def against(self, request: Request, *, guessing: bool) -> Obstacle | None:
+        effect = None if guessing and request.spoilt_by == Effect.NONE else self.effect
+        return self.hard or effect or (self.memory if request.spoilt_by == Effect.MEMORY else None)
+
+
+class Limit(NamedTuple):
+    """A bound that the user's code puts on calls in flight."""
+
+    owner: Hashable
+    calls: int
+
+
+@dataclass(eq=False, slots=True)
+class Foreseen:
+    """A call that the real run is going to make, or may."""
+
+    uid: tuple[Hashable, ...]  # the same in every reading of a run: (task, call path, occurrence)
+    request: Request
+    step: str
+    site: Site | None
+    needs: Needs
+    held: Obstacle | None
+    hold: Hold
+    gap: Effect  # the step's effects since its previous call
+    limits: tuple[Limit, ...]
+    concurrent: bool
+    certain: bool
+    settings: Any
+    graph: str
+    superstep: int
+    behind: bool = False  # the real run has something to wait for before it gets here
+    whole: bool = False  # it is a whole step
+    noted: bool = False  # it is in the run's dependencies
+    obstacles: tuple[int, int] = (0, 0)  # how many hard ones, and how many effects, lie before it
+    entry: Entry | None = None
+    answer: Any = None  # the entry's outcome as this reading saw it
+    made: bool = False  # the real run has already asked for it
+    variables: Context | None = None  # the context variables that it would be made under
+
+
+@dataclass(eq=False, slots=True)
+class Findings:
+    """What one step, router or reducer does."""
+
+    calls: list[Foreseen] = field(default_factory=list)
+    obstacles: list[Obstacle] = field(default_factory=list)
+    outcomes: list[tuple[str, Any]] = field(default_factory=list)  # which way each branch went
+    gap: Effect = Effect.NONE  # effects since the last call
+    loose: Effect = Effect.NONE  # effects that run beside the calls, in no fixed order
+    stores: bool = False
+    sleeps: bool = False
+    slow: bool = False  # it skips `harmless` code, which may take any time
+    shows: bool = False  # it prints, logs, or uses the clock or the run's config
+    nested: bool = False  # it runs a graph
+    subgraphs: list[Any] = field(default_factory=list)  # the real run's, that it was matched with
+    forked: bool = False
+    emits: int = 0  # how many things it runs that report to callbacks, itself included if it is a step
+    unread: list[Foreseen] = field(default_factory=list)  # HTTP reads whose body is not used, so far

@@ -1,0 +1,100 @@
+"""Names and their scopes."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from types import CellType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from stepwise.scout.heap import Variables
+from stepwise.scout.values import MISSING, NotUnderstood, Raised, Unknown
+
+if TYPE_CHECKING:
+    from stepwise.scout.reader import Exit, Reader
+
+
+class Live(NamedTuple):
+    """Where the real run is in a function, and its variables there."""
+
+    line: int
+    variables: dict[str, Any]
+
+
+class Frame:
+    """One call being read. A nested function or a comprehension has the enclosing frame as its parent."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        namespace: dict[str, Any],
+        file: str,
+        cells: dict[str, CellType],
+        parent: Frame | None = None,
+    ) -> None:
+        self.reader = reader
+        self.namespace = namespace
+        self.file = file
+        self.cells = cells
+        self.parent = parent
+        self.module: str = namespace.get("__name__") or ""
+        self.users = reader.is_users(self.module, file)
+        self.variables: Variables = reader.heap.new(Variables())
+        self.outer: dict[str, str] = {}  # names declared "global" or "nonlocal"
+        self.owner: str | None = parent.owner if parent else None  # the class that mangles `__names`
+        self.first_argument: Any = parent.first_argument if parent else MISSING
+        self.function: str | None = parent.function if parent else None
+        self.captured = False
+        self.comprehension = False
+        self.live: Live | None = None
+        self.returns: Exit | None = None
+        self.loops: list[tuple[Exit, Exit]] = []  # where `break` and `continue` land
+        self.on_yield: Callable[[Any], None] | None = None
+
+    def child(self, reader: Reader) -> Frame:
+        return Frame(reader, self.namespace, self.file, self.cells, self)
+
+    def load(self, name: str) -> Any:
+        frame: Frame | None = None if self.outer.get(name) == "global" else self
+        read = self.reader.heap.read
+        while frame:
+            if name in (variables := read(frame.variables)):
+                return variables[name]
+            frame = frame.parent
+        if name in self.cells:
+            value = read(self.reader.box(self.cells[name]))["cell_contents"]
+        else:
+            value = read(self.namespace, name).get(name, MISSING)
+            value = getattr(builtins, name, MISSING) if value is MISSING else value
+        if value is MISSING:
+            raise Raised(NameError(name))
+        return value
+
+    def store(self, name: str, value: Any) -> None:
+        if name not in self.outer:
+            self.reader.heap.write(self.variables)[name] = value
+        elif self.outer[name] == "global":
+            self.reader.store(self.namespace)[name] = value
+        else:
+            self._store_nonlocal(name, value)
+
+    def _store_nonlocal(self, name: str, value: Any) -> None:
+        frame = self.parent
+        while frame and name not in self.reader.heap.read(frame.variables):
+            frame = frame.parent
+        if frame:
+            self.reader.store(frame.variables)[name] = value
+        elif name in self.cells:
+            self.reader.store(self.reader.box(self.cells[name]))["cell_contents"] = value
+        else:
+            raise NotUnderstood(f"nonlocal {name} before it is set")
+
+    def delete(self, name: str) -> None:
+        if name in self.outer:
+            self.store(name, Unknown(plain=False))
+        else:
+            self.reader.heap.write(self.variables).pop(name, None)
+
+    def mangled(self, name: str) -> str:
+        private = self.owner and name.startswith("__") and not name.endswith("__")
+        return f"_{self.owner.lstrip('_')}{name}" if private and self.owner else name

@@ -1,0 +1,170 @@
+"""`raise`, `try` and `with`.
+
+A call is taken to succeed, so its handler is read only once the real call has failed. Parsing an
+answer that is still pending may well fail, so then the handler is one side of an undecided branch.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stepwise.scout import attributes, calling, expressions, operators, statements
+from stepwise.scout.frames import Frame
+from stepwise.scout.kinds import is_instance
+from stepwise.scout.reader import Jump, Reader
+from stepwise.scout.values import HARMLESS, MISSING, Facade, Lazy, NotUnderstood, Raised, Unknown
+
+
+class Managed(Facade):
+    """What a `@contextmanager` function gives. The block runs where the generator yields."""
+
+    def __init__(self, generator: Any) -> None:
+        self.generator = generator
+
+
+def raise_(f: Frame, node: ast.Raise) -> None:
+    r = f.reader
+    if node.exc is None:
+        raise Raised(r.handling[-1] if r.handling else RuntimeError("No active exception to reraise"))
+    error = expressions.value_of(f, node.exc)
+    if is_instance(error, type):
+        error = calling.call(r, error, [], {})
+    expressions.locate(f, node)
+    if (kind := operators.kind_of(r, error)) and any(
+        base.__name__ == "GraphBubbleUp" for base in kind.__mro__
+    ):
+        r.block("interrupt", "it pauses the run")
+    raise Raised(error, deliberate=not r.on_error_path)
+
+
+def protect(r: Reader, body: Callable[[], Any], cleanup: Callable[[], Any]) -> Any:
+    """`try: body() finally: cleanup()`."""
+    r.cleanups.append(cleanup)
+    try:
+        end = r.end_of(body)
+    finally:
+        r.cleanups.pop()
+    cleanup()
+    if type(end) in (Jump, Raised):
+        raise end
+    return end
+
+
+def try_(f: Frame, node: ast.Try) -> None:
+    if node.finalbody:
+        protect(f.reader, partial(_try_except, f, node), partial(statements.run_block, f, node.finalbody))
+    else:
+        _try_except(f, node)
+
+
+def _try_except(f: Frame, node: ast.Try) -> None:
+    r = f.reader
+    risks, calls, start = r.risks, len(r.found.calls), r.heap.snapshot()
+    end = r.end_of(partial(statements.run_block, f, node.body))
+    if r.risks == risks or not node.handlers:
+        return _finish(f, node, end)
+    after = r.heap.snapshot()
+    retry = (
+        bool(f.loops) and len(r.found.calls) > calls and type(end) is Jump and end.exit is not f.loops[-1][1]
+    )
+    needs = frozenset(call.uid for call in r.found.calls[calls:])
+    doubt = r.doubt(Unknown(None, needs))._replace(reason="an exception handler here may run")
+    ends = [(r.end_of(partial(_finish, f, node, end)), r.heap.snapshot())]
+    for handler in node.handlers:
+        r.heap.merge([(None, start), (None, after)], needs)  # it may have failed anywhere in the body
+        with r.doubting(doubt), r.using(on_error_path=True):
+            handled = r.end_of(partial(_handle, f, handler, Unknown(Exception, needs)))
+        # A retry loop is read as its first attempt.
+        if not (retry and (type(handled) is not Jump or handled.exit is f.loops[-1][1])):
+            ends.append((handled, r.heap.snapshot()))
+    r.converge(ends, doubt)
+    return None
+
+
+def _finish(f: Frame, node: ast.Try, end: Any) -> None:
+    if type(end) is Raised and end.error is not None:
+        kind = operators.kind_of(f.reader, end.error)
+        for handler in node.handlers:
+            caught = expressions.value_of(f, handler.type) if handler.type else BaseException
+            if kind is None or f.reader.needs(caught) or type(caught) is Unknown:
+                raise NotUnderstood("which handler takes this exception")
+            if issubclass(kind, caught):
+                return _handle(f, handler, end.error)
+    if type(end) in (Jump, Raised):
+        raise end
+    return statements.run_block(f, node.orelse)
+
+
+def _handle(f: Frame, handler: ast.ExceptHandler, error: Any) -> None:
+    if handler.name:
+        f.store(handler.name, error)
+    with f.reader.using(handling=[*f.reader.handling, error]):
+        statements.run_block(f, handler.body)
+
+
+def with_(f: Frame, node: ast.With | ast.AsyncWith, index: int = 0) -> None:
+    if index == len(node.items):
+        return statements.run_block(f, node.body)
+    item = node.items[index]
+    manager = expressions.value_of(f, item.context_expr)
+    expressions.locate(f, item.context_expr)
+
+    def block(value: Any) -> None:
+        if item.optional_vars:
+            statements.assign(f, item.optional_vars, value)
+        with_(f, node, index + 1)
+
+    return _manage(f.reader, manager, block, isinstance(node, ast.AsyncWith))
+
+
+def _manage(r: Reader, manager: Any, block: Callable[[Any], None], is_async: bool) -> None:
+    if type(manager) is Unknown and manager.options:
+        r.each(manager, lambda option: _manage(r, option, block, is_async))
+    elif type(manager) is Managed and type(manager.generator) is Lazy:
+        _around_yield(r, manager.generator, block)
+    elif type(manager) is Unknown and manager.fields is HARMLESS:
+        block(manager)
+    elif type(manager) in (Unknown, Managed):
+        block(calling.not_understood(r, None, "this context manager"))
+    else:
+        _enter_and_exit(r, manager, block, "a" * is_async)
+
+
+def _around_yield(r: Reader, generator: Lazy, block: Callable[[Any], None]) -> None:
+    jumps: list[Jump] = []
+
+    def inside(value: Any) -> None:
+        try:
+            block(value)
+        except Jump as jump:  # the generator still runs to its end
+            jumps.append(jump)
+
+    generator.push(inside)
+    if jumps:
+        raise jumps[-1]
+
+
+def _enter_and_exit(r: Reader, manager: Any, block: Callable[[Any], None], prefix: str) -> None:
+    def send(name: str, *args: Any) -> Any:
+        if (method := attributes.find(r, manager, f"__{prefix}{name}__")) is MISSING:
+            raise operators.type_error("not a context manager")
+        result = calling.call(r, method, list(args), {})
+        return calling.awaited(r, result) if prefix else result
+
+    limits, risks = r.limits, r.risks
+    value = send("enter")
+    r.cleanups.append(partial(send, "exit", None, None, None))
+    try:
+        end = r.end_of(partial(block, value))
+    finally:
+        r.cleanups.pop()
+        r.limits = limits  # entering a lock or a semaphore adds one
+    failed = type(end) is Raised and end.error is not None
+    swallowed = send("exit", *((operators.kind_of(r, end.error), end.error, None) if failed else (None,) * 3))
+    if type(manager).__name__ == "suppress" and r.risks != risks:
+        raise NotUnderstood("how far a block gets before an exception is suppressed")
+    if type(end) in (Jump, Raised) and not (failed and operators.truth(r, swallowed) is True):
+        raise end

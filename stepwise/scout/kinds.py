@@ -1,0 +1,234 @@
+"""Which classes are plain data, so that library code can handle their instances without running the user's."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import enum
+import types
+import typing
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel
+
+from stepwise.scout.source import is_framework, is_standard
+from stepwise.scout.values import MISSING, NOTHING, Needs, Unknown
+
+SCALARS = frozenset(
+    {str, int, float, bool, bytes, complex, type(None), type(...), type(NotImplemented), range}
+)
+LISTS = frozenset({list, collections.deque})
+DICTS = frozenset({dict, collections.defaultdict, collections.OrderedDict, collections.Counter})
+CONTAINERS = LISTS | DICTS | {set}
+VIEWS = frozenset(type(view) for d in ({}, collections.OrderedDict[int, int]()) for view in (d.keys(), d.values(), d.items()))  # fmt: skip
+
+# Modules whose instances never change, and hold nothing that needs looking into.
+ATOM_MODULES = {"datetime", "decimal", "fractions", "uuid", "re", "pathlib", "zoneinfo", "typing", "typing_extensions"}  # fmt: skip
+# Prefixes of the qualified names of library classes that are plain data; `$` ends a name. `libraries` adds to it.
+DATA_CLASSES = [
+    *(
+        f"builtins.{name}$"
+        for name in ("object", "str", "int", "float", "bool", "tuple", "list", "dict", "slice")
+    ),
+    "abc.ABC",
+    "enum.",
+    "typing.Generic",
+    "typing.Protocol",
+    "types.SimpleNamespace",
+    "string.Template",
+    "urllib.parse.",
+    "pydantic.main.BaseModel",
+    "pydantic.root_model.RootModel",
+    "pydantic.types.",
+]
+_HOOKS = frozenset(
+    f"__{name}__"
+    for name in [
+        "str",
+        "repr",
+        "format",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "hash",
+        "bool",
+        "len",
+        "iter",
+        "next",
+        "contains",
+        "getitem",
+        "getattr",
+        "getattribute",
+        "add",
+        "radd",
+        "mul",
+        "mod",
+        "or",
+        "index",
+        "int",
+        "float",
+        "fspath",
+        "del",
+        "copy",
+        "deepcopy",
+        "reduce",
+        "reduce_ex",
+        "missing",
+        "call",
+    ]
+)
+_BUILDERS = ("__init__", "__new__", "__post_init__", "model_post_init", "__setattr__", "_missing_")
+_SCHEMA_HOOKS = ("__get_pydantic_core_schema__", "__get_pydantic_json_schema__", "model_json_schema")
+
+
+def name_of(thing: Any) -> str:
+    return f"{thing.__module__}.{thing.__qualname__}"
+
+
+def lookup(cls: type, name: str) -> Any:
+    """A class attribute, without running any descriptor."""
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return MISSING
+
+
+def is_instance(value: Any, cls: Any) -> bool:
+    """`isinstance` that never asks the value, whose `__class__` may be the user's property."""
+    return issubclass(type(value), cls)
+
+
+@lru_cache(maxsize=4096)
+def is_atom(cls: type) -> bool:
+    if cls in SCALARS or cls in (types.GenericAlias, types.UnionType, object):
+        return True
+    if cls.__module__.partition(".")[0] in ATOM_MODULES:
+        return True
+    return name_of(cls) == "pydantic.fields.FieldInfo" or (issubclass(cls, enum.Enum) and is_data(cls))
+
+
+@lru_cache(maxsize=4096)
+def is_data(cls: type) -> bool:
+    """Whether printing, comparing, copying or dumping an instance runs only library code."""
+    if issubclass(cls, BaseModel):
+        decorators = cls.__pydantic_decorators__
+        hooks = [*decorators.field_serializers.values(), *decorators.model_serializers.values()]
+        if any(_users(hook.func) for hook in [*hooks, *decorators.computed_fields.values()]):
+            return False
+    return all(_listed(base) or (_pure_python(base) and not _defines(base, _HOOKS)) for base in cls.__mro__)
+
+
+@lru_cache(maxsize=4096)
+def builds_plainly(cls: type) -> bool:
+    """Whether making an instance, its nested models included, runs only library code."""
+    seen: set[type] = set()
+
+    def check(hint: Any) -> bool:
+        if not isinstance(hint, type) or typing.get_origin(hint):
+            runs_code = callable(getattr(hint, "func", None) or getattr(hint, "discriminator", None))
+            if runs_code and _users(getattr(hint, "func", None) or hint.discriminator):
+                return False
+            return all(check(argument) for argument in typing.get_args(hint))
+        if hint in seen or _listed(hint) or is_atom(hint) or hint in CONTAINERS:
+            return True
+        seen.add(hint)
+        return not _builds_itself(hint) and all(check(part) for part in _parts(hint))
+
+    return check(cls)
+
+
+def validators_of(cls: type[BaseModel]) -> list[Any]:
+    found = cls.__pydantic_decorators__
+    groups: list[Any] = [
+        found.field_validators,
+        found.model_validators,
+        found.validators,
+        found.root_validators,
+    ]
+    return [hook for group in groups for hook in group.values() if _users(hook.func)]
+
+
+def hints_of(cls: type) -> dict[str, Any]:
+    if issubclass(cls, BaseModel):
+        return {name: field.annotation for name, field in cls.model_fields.items()}
+    return {
+        name: hint
+        for base in reversed(cls.__mro__)
+        for name, hint in getattr(base, "__annotations__", {}).items()
+    }
+
+
+def unknown_of(hint: Any, needs: Needs = NOTHING) -> Unknown:
+    """A pending value of a declared type."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (typing.Annotated, typing.Required, typing.NotRequired):
+        return unknown_of(arguments[0], needs)
+    if origin is typing.Literal:
+        kinds = {type(option) for option in arguments}
+        return Unknown(kinds.pop() if len(kinds) == 1 else None, needs, options=arguments)
+    if origin in (list, set, dict) and arguments:
+        item = unknown_of(arguments[-1], needs)
+        return Unknown(origin, needs, item=item, plain=item.plain)
+    if origin or hint in (Any, object) or not isinstance(hint, type):
+        return Unknown(None, needs, plain=all(unknown_of(argument).plain for argument in arguments))
+    if issubclass(hint, dict):
+        return Unknown(dict, needs)
+    return Unknown(hint, needs, plain=hint in CONTAINERS or is_atom(hint) or is_data(hint))
+
+
+def _listed(cls: type) -> bool:
+    if issubclass(cls, BaseException) and is_framework(cls.__module__):
+        return True
+    return f"{name_of(cls)}$".startswith(tuple(DATA_CLASSES))
+
+
+def _pure_python(cls: type) -> bool:
+    """Written in Python and outside the frameworks, whose objects keep state that we cannot see."""
+    heap_type, immutable = 1 << 9, 1 << 8
+    flags = cls.__flags__ & (heap_type | immutable)
+    return flags == heap_type and (not is_framework(cls.__module__) or cls.__module__ in ("types", "abc"))
+
+
+def _defines(cls: type, names: Any) -> bool:
+    return any(_users(cls.__dict__.get(name)) for name in names)
+
+
+def _users(function: Any) -> bool:
+    """Whether this is hand-written code, and not what dataclasses, pydantic or LangChain supply."""
+    function = getattr(function, "fget", None) or getattr(function, "__func__", function)
+    if not isinstance(function, types.FunctionType):
+        return False
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    generated = (
+        function.__code__.co_filename == "<string>" and "__create_fn__" in function.__code__.co_qualname
+    )
+    supplied = package.startswith(("namedtuple_", "pydantic", "langchain_core"))
+    return not (generated or supplied or is_standard(package))
+
+
+def _builds_itself(cls: type) -> bool:
+    if any(_defines(base, _BUILDERS + _SCHEMA_HOOKS) for base in cls.__mro__ if not _listed(base)):
+        return True
+    if issubclass(cls, BaseModel):
+        factories = [field.default_factory for field in cls.model_fields.values()]
+        return bool(validators_of(cls)) or any(map(_is_users_factory, factories))
+    if dataclasses.is_dataclass(cls):
+        return any(_is_users_factory(field.default_factory) for field in dataclasses.fields(cls))
+    return False
+
+
+def _is_users_factory(factory: Any) -> bool:
+    if factory is None or factory is dataclasses.MISSING:
+        return False
+    return not (isinstance(factory, type) and builds_plainly(factory))
+
+
+def _parts(cls: type) -> list[Any]:
+    metadata = (
+        [m for f in cls.model_fields.values() for m in f.metadata] if issubclass(cls, BaseModel) else []
+    )
+    return [*hints_of(cls).values(), *metadata]

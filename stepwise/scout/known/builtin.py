@@ -1,0 +1,301 @@
+"""The built-in functions, and the methods of strings and numbers."""
+
+from __future__ import annotations
+
+import re
+import string
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stepwise.scout import attributes, calling, containers, iteration, objects, operators
+from stepwise.scout.concrete import attributes_of
+from stepwise.scout.kinds import CONTAINERS
+from stepwise.scout.knowledge import add, knows, pure, under, varies
+from stepwise.scout.reader import Exit, Jump, Reader
+from stepwise.scout.values import (
+    MAX_TEXT,
+    MISSING,
+    Bound,
+    Builtin,
+    Closure,
+    Lazy,
+    NotUnderstood,
+    Raised,
+    Super,
+    Unknown,
+    check_size,
+)
+
+pure(*under("builtins", "abs round divmod range slice complex object issubclass hash bytes"))
+pure("builtins.int", "builtins.ord", kind=int)
+pure("builtins.float", kind=float)
+pure(*under("builtins", "chr hex bin oct bytes.decode"), kind=str)
+pure(*(f"builtins.{name}.*" for name in ("int", "float", "bytes", "range", "tuple", "frozenset")))
+varies("builtins.id", kind=int)
+
+add(lambda r, function, args, kwargs: None, "builtins.object.__init__", "builtins.BaseException.__init__")
+add(lambda r, function, args, kwargs: None, "builtins.Exception.__init__", "builtins.ValueError.__init__")
+knows("builtins.isinstance")(objects.is_a)
+knows("builtins.bool")(lambda r, value=False, /: operators.truth(r, value))
+knows("builtins.repr")(lambda r, value, /: operators.text(r, value, repr))
+knows("builtins.ascii")(lambda r, value, /: operators.text(r, value, ascii))
+knows("builtins.format")(lambda r, value, spec="", /: operators.text(r, value, format, spec))
+knows("builtins.pow")(lambda r, base, power, /: operators.binary(r, "pow", base, power))
+knows("builtins.super")(lambda r, after, instance, /: Super(after, instance))
+knows("builtins.iter", "builtins.aiter")(iteration.lazy_over)
+knows("builtins.setattr")(lambda r, obj, name, value, /: attributes.set_(r, obj, _name(name), value))
+knows("builtins.object.__setattr__")(
+    lambda r, obj, name, value, /: attributes.set_(r, obj, _name(name), value, raw=True)
+)
+
+
+def _name(name: Any) -> str:
+    if not isinstance(name, str):
+        raise NotUnderstood("an attribute whose name is not known yet")
+    return name
+
+
+@knows("builtins.str")
+def _str(r: Reader, value: Any = "", *rest: Any, **options: Any) -> Any:
+    return r.native(str, [value, *rest], options, str) if rest or options else operators.text(r, value)
+
+
+def _string_method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    name = function.__name__
+    if name in ("center", "ljust", "rjust", "zfill") and args[1:] and type(args[1]) is int:
+        check_size(args[1], MAX_TEXT)
+    result = r.native(function, args, kwargs, str)
+    if type(result) is not Unknown:
+        return result
+    r.risks += name in ("index", "rindex")
+    if "split" in name or "partition" in name:
+        return containers.build(r, list, Unknown(list, result.needs, item=result))
+    tests, counts = (
+        name.startswith(("is", "startswith", "endswith")),
+        name.endswith(("find", "index", "count")),
+    )
+    return Unknown(bool if tests else int if counts else bytes if name == "encode" else str, result.needs)
+
+
+add(_string_method, "builtins.str.*")
+
+
+@knows("builtins.str.join")
+def _join(r: Reader, separator: Any, parts: Any, /) -> Any:
+    elements = iteration.items(r, parts)
+    if not isinstance(elements, Unknown):
+        check_size(sum(len(part) for part in elements if type(part) is str), MAX_TEXT)
+        return r.native(str.join, [separator, elements], {}, str)
+    return Unknown(str, r.needs(separator, elements))
+
+
+@knows("builtins.str.format")
+def _format(r: Reader, template: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Only the values that the template names matter, so a whole state may be spread into it."""
+    if not isinstance(template, str):
+        return operators.derived(r, str, template, args, kwargs)
+    fields = [
+        field for _, field, _, _ in r.attempt(lambda: list(string.Formatter().parse(template))) if field
+    ]
+    nested = "{" in re.sub(r"\{\{|\{[^{}]*\}", "", template)
+    names = {re.split(r"[.\[]", field)[0] for field in fields}
+    used = kwargs if nested else {name: value for name, value in kwargs.items() if name in names}
+    return r.native(str.format, [template, *args], used, str)
+
+
+@knows("builtins.len")
+def _len(r: Reader, value: Any, /) -> Any:
+    content = containers.sized(r, value) if type(value) in CONTAINERS else value
+    if (result := operators.hook(r, value, "__len__")) is not MISSING:
+        return result
+    if type(content) is Unknown:
+        return r.each(content, partial(_len, r)) if content.options else Unknown(int, content.needs)
+    return r.attempt(len, content)
+
+
+@knows("builtins.type")
+def _type(r: Reader, value: Any, /) -> Any:
+    if type(value) is Unknown:
+        return Unknown(None, value.needs)
+    if isinstance(value, Closure | Bound | Builtin | Lazy):
+        raise NotUnderstood("the type of a function or an iterator")
+    return type(value)
+
+
+@knows("builtins.callable")
+def _callable(r: Reader, value: Any, /) -> Any:
+    if type(value) is Unknown:
+        return Unknown(bool, value.needs)
+    return type(value) in (Closure, Bound, Builtin) or callable(value)
+
+
+@knows("builtins.getattr")
+def _getattr(r: Reader, obj: Any, name: Any, default: Any = MISSING, /) -> Any:
+    if default is MISSING:
+        return attributes.get(r, obj, _name(name))
+    return containers.present(r, attributes.find(r, obj, _name(name)), default)
+
+
+@knows("builtins.hasattr")
+def _hasattr(r: Reader, obj: Any, name: Any, /) -> Any:
+    value = attributes.find(r, obj, _name(name))
+    untyped = type(obj) is Unknown and obj.kind is None and not obj.options
+    if untyped or (type(value) is Unknown and value.absent):
+        return Unknown(bool, r.needs(obj, value))
+    return value is not MISSING
+
+
+@knows("builtins.vars")
+def _vars(r: Reader, obj: Any, /) -> Any:
+    if type(obj) is Unknown:
+        return operators.derived(r, dict, obj)
+    if (fields := attributes_of(obj)) is None:
+        raise NotUnderstood(f"the variables of a {type(obj).__name__}")
+    return fields
+
+
+@knows("builtins.enumerate")
+def _enumerate(r: Reader, iterable: Any, start: Any = 0) -> Lazy:
+    def push(consume: Callable[[Any], None]) -> None:
+        counter = r.heap.new({"next": start})
+
+        def number(element: Any) -> None:
+            index = r.heap.read(counter)["next"]
+            r.heap.write(counter)["next"] = operators.binary(r, "add", index, 1)
+            consume((index, element))
+
+        iteration.for_each(r, iterable, number)
+
+    return iteration.new_lazy(r, push, repeatable=type(iterable) is not Lazy)
+
+
+@knows("builtins.zip")
+def _zip(r: Reader, *iterables: Any, strict: bool = False) -> Lazy:
+    columns = [iteration.items(r, iterable) for iterable in iterables]
+    if not any(isinstance(column, Unknown) for column in columns):
+        return iteration.lazy_over(r, r.attempt(lambda: tuple(zip(*columns, strict=strict))))  # type: ignore[call-overload]
+    needs = r.needs([column for column in columns if isinstance(column, Unknown)])
+    row = tuple(containers.element_of(r.heap.blurred(column, needs)) for column in columns)
+    return iteration.lazy_over(r, Unknown(list, needs, item=row))
+
+
+@knows("builtins.map")
+def _map(r: Reader, function: Any, *iterables: Any) -> Lazy:
+    def push(consume: Callable[[Any], None]) -> None:
+        if len(iterables) == 1:
+            return iteration.for_each(r, iterables[0], lambda e: consume(calling.call(r, function, [e], {})))
+        return iteration.for_each(
+            r, _zip(r, *iterables), lambda row: consume(calling.call(r, function, list(row), {}))
+        )
+
+    return iteration.new_lazy(r, push)
+
+
+def when(r: Reader, condition: Any, action: Callable[[], Any]) -> None:
+    known = operators.truth(r, condition)
+    if isinstance(known, Unknown):
+        r.fork(known, [action, lambda: None])
+    elif known:
+        action()
+
+
+@knows("builtins.filter")
+def _filter(r: Reader, test: Any, iterable: Any, /) -> Lazy:
+    def push(consume: Callable[[Any], None]) -> None:
+        def offer(element: Any) -> None:
+            when(
+                r,
+                element if test is None else calling.call(r, test, [element], {}),
+                partial(consume, element),
+            )
+
+        iteration.for_each(r, iterable, offer)
+
+    return iteration.new_lazy(r, push)
+
+
+@knows("builtins.reversed")
+def _reversed(r: Reader, sequence: Any, /) -> Lazy:
+    elements = iteration.items(r, sequence)
+    return iteration.lazy_over(r, elements if isinstance(elements, Unknown) else tuple(elements[::-1]))
+
+
+def _search(
+    r: Reader, iterable: Any, offer: Callable[[Any, Callable[[Any], None]], None], otherwise: Any
+) -> Any:
+    """Go through `iterable` until `offer` calls its second argument with a result."""
+    exit = Exit(r)
+
+    def stop(result: Any) -> None:
+        raise Jump(exit, result)
+
+    def body() -> Any:
+        iteration.for_each(r, iterable, lambda element: offer(element, stop))
+        if otherwise is MISSING:
+            raise Raised(StopIteration())
+        return otherwise
+
+    return r.land(exit, body)
+
+
+@knows("builtins.any")
+def _any(r: Reader, iterable: Any, /) -> Any:
+    return _search(r, iterable, lambda e, stop: when(r, e, partial(stop, True)), False)
+
+
+@knows("builtins.all")
+def _all(r: Reader, iterable: Any, /) -> Any:
+    return _search(r, iterable, lambda e, stop: when(r, operators.negate(r, e), partial(stop, False)), True)
+
+
+@knows("builtins.next")
+def _next(r: Reader, iterator: Any, default: Any = MISSING, /) -> Any:
+    if type(iterator).__module__ == "itertools" and type(iterator).__name__ == "count":
+        r.touch_memory()
+        return Unknown(int)
+    if type(iterator) is not Lazy:
+        raise NotUnderstood("advancing an iterator")
+    return _search(r, iterator, lambda element, stop: stop(element), default)
+
+
+@knows("builtins.sum")
+def _sum(r: Reader, iterable: Any, /, start: Any = 0) -> Any:
+    elements = iteration.items(r, iterable)
+    if type(start) not in (list, tuple) or isinstance(elements, Unknown):
+        return r.native(sum, [elements, start], {})
+    for element in elements:
+        start = operators.binary(r, "add", start, element)
+    return start
+
+
+def ranked(r: Reader, choose: Any, iterable: Any, key: Any, **options: Any) -> Any:
+    """`sorted`, `min` or `max`. It orders positions, so that the elements keep their identity."""
+    elements = iteration.items(r, iterable)
+    keys = elements if key is None else iteration.items(r, _map(r, key, elements))
+    order = r.native(lambda keys, **o: choose(range(len(keys)), key=keys.__getitem__, **o), [keys], options)
+    if isinstance(elements, Unknown) or type(order) is Unknown:
+        blurred = r.heap.blurred(elements, r.needs(order, keys))
+        return containers.build(r, list, blurred) if choose is sorted else blurred.item
+    return r.heap.new([elements[i] for i in order]) if choose is sorted else elements[order]
+
+
+@knows("builtins.sorted")
+def _sorted(r: Reader, iterable: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
+    return ranked(r, sorted, iterable, key, reverse=reverse)
+
+
+def _extreme(choose: Any, r: Reader, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
+    elements = iteration.items(r, args[0] if len(args) == 1 else args)
+    if default is not MISSING and not isinstance(elements, Unknown) and not elements:
+        return default
+    best = ranked(r, choose, elements, key)
+    return (
+        r.heap.join([best, default], elements.needs)
+        if default is not MISSING and isinstance(elements, Unknown)
+        else best
+    )
+
+
+knows("builtins.min")(partial(_extreme, min))
+knows("builtins.max")(partial(_extreme, max))

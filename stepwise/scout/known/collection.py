@@ -1,0 +1,154 @@
+"""The constructors and methods of lists, dicts, sets and their kin."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+from stepwise.scout import calling, containers, iteration, objects, operators
+from stepwise.scout.kinds import CONTAINERS, DICTS
+from stepwise.scout.knowledge import add, knows, pure
+from stepwise.scout.known.builtin import ranked
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import MISSING, NotUnderstood, Raised, Unknown
+
+pure("collections.Counter", "builtins.dict_keys.*", "builtins.dict_items.*")
+
+
+def _sequence(r: Reader, cls: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if len(args) > 1 or kwargs:
+        return r.native(cls, args, kwargs, cls)
+    return containers.build(r, cls, args[0] if args else ())
+
+
+def _mapping(r: Reader, cls: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    made = r.heap.new(cls())
+    if cls is collections.defaultdict and args:
+        factory = args.pop(0)
+        if not (factory is None or isinstance(factory, type)):
+            factory = _Factory(factory)
+        made.default_factory = factory
+    for source in (*args, kwargs):
+        containers.update(r, made, source)
+    return made
+
+
+class _Factory:
+    """Lets a real defaultdict hold a function that only the scout can call."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def __call__(self) -> Any:
+        raise NotUnderstood("a defaultdict's factory")
+
+
+knows(f"{__name__}._Factory.__call__")(lambda r, factory: calling.call(r, factory.function, [], {}))
+add(_sequence, "builtins.list", "builtins.tuple", "builtins.set", "builtins.frozenset", "collections.deque")
+add(_mapping, "builtins.dict", "collections.OrderedDict", "collections.defaultdict")
+
+
+@knows("builtins.dict.fromkeys")
+def _fromkeys(r: Reader, keys: Any, value: Any = None, /) -> Any:
+    made = r.heap.new({})
+    iteration.for_each(r, keys, lambda key: containers.set_item(r, made, key, value))
+    return made
+
+
+def _get(r: Reader, mapping: Any, key: Any, default: Any = None, /) -> Any:
+    return containers.present(r, containers.find(r, mapping, key), default)
+
+
+def _setdefault(r: Reader, mapping: Any, key: Any, default: Any = None, /) -> Any:
+    found = containers.find(r, mapping, key)
+    value = containers.present(r, found, default)
+    if value is not found:
+        containers.set_item(r, mapping, key, value)
+    return value
+
+
+def _pop(r: Reader, mapping: Any, key: Any, default: Any = MISSING, /) -> Any:
+    found = containers.find(r, mapping, key)
+    if found is MISSING and default is MISSING:
+        raise Raised(KeyError(key))
+    if found is not MISSING:
+        containers.set_item(r, mapping, key, MISSING)
+    return containers.present(r, found, default)
+
+
+def _update(r: Reader, container: Any, /, *sources: Any, **kwargs: Any) -> None:
+    for source in (*sources, *([kwargs] if kwargs else [])):
+        if type(container) is collections.Counter:
+            iteration.for_each(
+                r, _tally(r, source), lambda pair: _count(r, container, *iteration.unpack(r, pair, 2))
+            )
+        else:
+            (containers.update if type(container) in DICTS else containers.extend)(r, container, source)
+
+
+def _tally(r: Reader, source: Any) -> Any:
+    return calling.method(r, calling.call(r, collections.Counter, [source], {}), "items")
+
+
+def _count(r: Reader, counter: Any, key: Any, number: Any) -> None:
+    containers.set_item(r, counter, key, operators.binary(r, "add", _get(r, counter, key, 0), number))
+
+
+def _view(name: str) -> Any:
+    def view(r: Reader, mapping: Any, /) -> Any:
+        content = containers.sized(r, mapping)
+        if type(content) is not Unknown:
+            return getattr(dict(content), name)()
+        key, value = Unknown(None, content.needs), containers.element_of(content)
+        item = {"keys": key, "values": value, "items": (key, value)}[name]
+        return Unknown(list, content.needs, plain=content.plain, item=item)
+
+    return view
+
+
+def _sort(r: Reader, sequence: Any, /, *, key: Any = None, reverse: Any = False) -> None:
+    containers.assign(r, sequence, ranked(r, sorted, sequence, key, reverse=reverse))
+
+
+_SHARED = {
+    "copy": objects.shallow_copy,
+    "update": _update,
+    "extend": containers.extend,
+    "sort": _sort,
+    "__getitem__": containers.get_item,
+    "__setitem__": containers.set_item,
+    "__contains__": operators.contains,
+}
+_OF_DICTS = {"get": _get, "setdefault": _setdefault, "pop": _pop} | {
+    n: _view(n) for n in ("keys", "values", "items")
+}
+
+
+def _method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    name, container = function.__name__, args[0]
+    if type(container) is Unknown:
+        if container.options:
+            return r.each(container, lambda option: calling.call(r, function, [option, *args[1:]], kwargs))
+        container = _stand_in(r, container, name)
+    if type(container) not in CONTAINERS:
+        raise NotUnderstood(f"{type(container).__name__}.{name}")
+    summary: Any = (_OF_DICTS.get(name) if type(container) in DICTS else None) or _SHARED.get(name)
+    if summary:
+        return summary(r, container, *args[1:], **kwargs)
+    if name in containers.CHANGES:
+        return containers.change(r, container, name, args[1:], kwargs)
+    if name.startswith("__") or name == "elements":
+        raise NotUnderstood(f"{type(container).__name__}.{name}")
+    return r.native(function, [container, *args[1:]], kwargs)
+
+
+def _stand_in(r: Reader, unknown: Unknown, name: str) -> Any:
+    """A container with this unknown content. The real one may be shared, so a change to it is a store."""
+    if name in containers.CHANGES or name in ("update", "extend", "sort", "setdefault"):
+        r.store_blindly()
+    made = r.heap.new(unknown.kind() if unknown.kind in CONTAINERS else {})
+    r.heap.replace(made, unknown)
+    return made
+
+
+add(_method, *(f"{cls.__module__}.{cls.__name__}.*" for cls in CONTAINERS))

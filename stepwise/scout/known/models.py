@@ -1,0 +1,105 @@
+"""pydantic's models and adapters."""
+
+from __future__ import annotations
+
+import copy
+import json
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from stepwise.scout import calling, containers, objects
+from stepwise.scout.kinds import builds_plainly, is_data, unknown_of
+from stepwise.scout.knowledge import add, knows, pure, under
+from stepwise.scout.known.standard import deep_copy
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import Facade, NotUnderstood, Pending, Unknown
+
+_MODEL = "pydantic.main.BaseModel"
+
+knows(f"{_MODEL}.__init__")(objects.fill_model)
+pure(*under(_MODEL, "model_dump_json json"), "pydantic.types._SecretBase.get_secret_value", kind=str)
+pure(f"{_MODEL}.model_json_schema", f"{_MODEL}.schema", kind=dict)
+pure("pydantic.fields.Field", "pydantic.types.SecretStr", "pydantic.config.ConfigDict")
+knows(f"{_MODEL}.model_construct")(lambda r, cls, /, **fields: objects.made(r, cls, **fields))
+
+
+def _dump(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Field by field where some are unknown, so that the known ones are not lost."""
+    result = r.native(function, args, kwargs, dict)
+    model = args[0]
+    if type(result) is not Unknown or type(model) is Unknown or kwargs or not is_data(type(model)):
+        return result
+    content = r.heap.read(vars(model))
+    if type(content) is Unknown:
+        return result
+    return r.heap.new({name: r.native(_plain, [value], {}) for name, value in content.items()})
+
+
+def _plain(value: Any) -> Any:
+    return _adapter(Any).dump_python(value)
+
+
+add(_dump, f"{_MODEL}.model_dump", f"{_MODEL}.dict")
+
+
+@knows(f"{_MODEL}.model_copy", f"{_MODEL}.copy")
+def _copy(r: Reader, model: Any, *, update: Any = None, deep: Any = False) -> Any:
+    changes = containers.sized(r, update) if update is not None else {}
+    if type(changes) is Unknown:
+        return Unknown(type(model), changes.needs)
+    return objects.shallow_copy(r, deep_copy(r, model) if deep else model, **changes)
+
+
+@knows(f"{_MODEL}.model_validate", f"{_MODEL}.parse_obj")
+def validate(r: Reader, cls: type[BaseModel], data: Any) -> Any:
+    if builds_plainly(cls):
+        result = r.native(cls.model_validate, [data], {})
+        return unknown_of(cls, result.needs) if type(result) is Unknown else result
+    content = containers.sized(r, data) if type(data) is dict else data
+    if type(content) is Unknown:
+        r.risks += 1
+        content = {
+            name: unknown_of(field.annotation, content.needs) for name, field in cls.model_fields.items()
+        }
+    return calling.call(r, cls, [], content) if type(content) is dict else data
+
+
+@knows(f"{_MODEL}.model_validate_json")
+def _validate_json(r: Reader, cls: type[BaseModel], text: Any) -> Any:
+    return validate(r, cls, r.native(json.loads, [text], {}))
+
+
+@lru_cache(maxsize=256)
+def _adapter(hint: Any) -> Any:
+    return TypeAdapter(hint)
+
+
+@lru_cache(maxsize=256)
+def _schema(hint: Any) -> Any:
+    return _adapter(hint).json_schema()
+
+
+class _Adapter(Facade):
+    def __init__(self, hint: Any) -> None:
+        self.hint = hint
+
+    def do_json_schema(self, r: Reader) -> Any:
+        return r.adopt(copy.deepcopy(r.attempt(_schema, self.hint)))
+
+    def do_validate_python(self, r: Reader, value: Any) -> Any:
+        return r.native(lambda value: _adapter(self.hint).validate_python(value), [value], {})
+
+    def do_validate_json(self, r: Reader, text: Any) -> Any:
+        return r.native(lambda text: _adapter(self.hint).validate_json(text), [text], {})
+
+
+@knows("pydantic.type_adapter.TypeAdapter")
+def _type_adapter(r: Reader, hint: Any) -> _Adapter:
+    try:
+        if builds_plainly(hint := r.real(hint, carry=True)):
+            return _Adapter(hint)
+    except Pending:
+        pass
+    raise NotUnderstood("an adapter for a type that has validators or is not known yet")

@@ -1,0 +1,268 @@
+"""Making instances, with constructors and validators read and never run."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+import types
+from functools import lru_cache
+from typing import Annotated, Any, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter
+
+from stepwise.scout import attributes, calling, containers, operators
+from stepwise.scout.concrete import attributes_of, hollow, rebuilt
+from stepwise.scout.kinds import (
+    CONTAINERS,
+    SCALARS,
+    builds_plainly,
+    is_atom,
+    is_data,
+    lookup,
+    unknown_of,
+    validators_of,
+)
+from stepwise.scout.reader import Reader
+from stepwise.scout.source import is_framework, is_standard
+from stepwise.scout.values import (
+    MISSING,
+    Awaitable,
+    Closure,
+    Needs,
+    NotUnderstood,
+    Own,
+    Pending,
+    Raised,
+    Unknown,
+)
+
+
+def is_a(r: Reader, value: Any, classes: Any) -> Any:
+    """`isinstance`."""
+    if type(classes) is Unknown:
+        return Unknown(bool, r.needs(value, classes))
+    if type(value) is Unknown:
+        if value.options:
+            return r.each(value, lambda option: is_a(r, option, classes))
+        if value.kind and r.attempt(issubclass, value.kind, classes):
+            return True
+        wanted = classes if isinstance(classes, tuple) else get_args(classes) or (classes,)
+        if value.kind and not any(isinstance(cls, type) and issubclass(cls, value.kind) for cls in wanted):
+            return False
+        return Unknown(bool, value.needs)
+    cls: Any = type(value)
+    if issubclass(cls, Own):
+        cls = {Closure: types.FunctionType, Awaitable: types.CoroutineType}.get(cls, object)
+    return r.attempt(issubclass, cls, classes)
+
+
+def pending(cls: type, needs: Needs) -> Unknown | None:
+    """An instance built from unknown data, if building it runs none of the user's code."""
+    return unknown_of(cls, needs) if builds_plainly(cls) and not is_standard(cls.__module__) else None
+
+
+def construct(r: Reader, cls: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):  # a TypedDict
+        return calling.call(r, dict, args, kwargs)
+    if issubclass(cls, BaseException):
+        return _exception(r, cls, args, kwargs)
+    if issubclass(cls, tuple) and builds_plainly(cls) and hasattr(cls, "_fields"):
+        return r.attempt(cls, *args, **kwargs)
+    if issubclass(cls, enum.Enum) and builds_plainly(cls):
+        return r.native(cls, args, kwargs, cls)
+    own_call = lookup(type(cls), "__call__") is not type.__call__
+    if own_call or is_standard(cls.__module__) or lookup(cls, "__del__") is not MISSING:
+        raise NotUnderstood(f"making a {cls.__name__}")
+    if lookup(cls, "__new__") is not object.__new__:
+        raise NotUnderstood(f"{cls.__name__}.__new__")
+    obj = blank(r, cls)
+    init = lookup(cls, "__init__")
+    if (
+        dataclasses.is_dataclass(cls)
+        and getattr(init, "__code__", None)
+        and init.__code__.co_filename == "<string>"
+    ):
+        _fill_dataclass(r, obj, init, args, kwargs)
+    elif init is not object.__init__:
+        calling.call(r, init, [obj, *args], kwargs)
+    return obj
+
+
+def blank(r: Reader, cls: Any) -> Any:
+    obj = hollow(cls) if lookup(cls, "__dict__") is not MISSING else r.attempt(object.__new__, cls)
+    if (fields := attributes_of(obj)) is not None:
+        r.heap.new(fields)
+    r.heap.new(r.box(obj))
+    r.heap.born[id(obj)] = r.heap.epoch
+    return obj
+
+
+def made(r: Reader, cls: Any, /, **fields: Any) -> Any:
+    """An instance that the step owns, holding these attributes."""
+    obj = hollow(cls, **fields)
+    r.heap.new(vars(obj))
+    return obj
+
+
+def shallow_copy(r: Reader, obj: Any, **changes: Any) -> Any:
+    if type(obj) is Unknown:
+        if obj.options:
+            return r.each(obj, lambda option: shallow_copy(r, option, **changes))
+        return Unknown(
+            obj.kind, obj.needs, plain=obj.plain, item=obj.item, fields=r.heap.read(obj.fields) | changes
+        )
+    if type(obj) in CONTAINERS:
+        containers.assign(r, twin := r.heap.new(obj.__class__()), obj)
+        return twin
+    if is_atom(type(obj)) or type(obj) is tuple:
+        return obj
+    fields = attributes_of(obj)
+    if fields is None or issubclass(type(obj), Own) or type(content := r.heap.read(fields)) is Unknown:
+        raise NotUnderstood(f"copying a {type(obj).__name__}")
+    twin = rebuilt(obj, content | changes)
+    r.heap.new(vars(twin))
+    return twin
+
+
+def _exception(r: Reader, cls: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if builds_plainly(cls) and is_standard(cls.__module__):
+        try:
+            return r.native(cls, args, kwargs, cls)
+        except NotUnderstood:
+            pass
+    if type(init := lookup(cls, "__init__")) is not types.FunctionType:
+        return r.native(cls, args, kwargs, cls) if r.heap.is_plain(tuple(args)) else Unknown(cls)
+    error = Unknown(cls, r.needs(args, kwargs))
+    r.heap.new(error.fields)
+    if not is_framework(cls.__module__):
+        calling.call(r, init, [error, *args], kwargs)
+    return error
+
+
+def _fill_dataclass(r: Reader, obj: Any, init: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+    cls = type(obj)
+    given = r.attempt(_signature(init).bind, obj, *args, **kwargs).arguments
+    if hasattr(cls, "__pydantic_validator__"):
+        raise NotUnderstood(f"the validation of {cls.__name__}")
+    for field in dataclasses.fields(cls):
+        value = given.pop(field.name, field.default)
+        if value is dataclasses.MISSING and field.default_factory is not dataclasses.MISSING:
+            value = calling.call(r, field.default_factory, [], {})
+        if value is not dataclasses.MISSING:
+            attributes.set_(r, obj, field.name, containers.present(r, value), raw=True)
+    if lookup(cls, "__post_init__") is not MISSING:
+        calling.method(r, obj, "__post_init__", *list(given.values())[1:])
+
+
+_signature = lru_cache(maxsize=1024)(inspect.signature)
+
+
+def fill_model(r: Reader, obj: Any, /, **data: Any) -> None:
+    """`BaseModel.__init__`: pydantic coerces each known field, and the user's validators are read."""
+    cls = type(obj)
+    hooks = validators_of(cls)
+    if any(getattr(hook.info, "mode", None) not in ("before", "after") for hook in hooks):
+        raise NotUnderstood(f"the validators of {cls.__name__}")
+    for hook in _hooks(hooks, None, "before"):
+        data = r.heap.read(_validate(r, cls, hook, r.heap.new(dict(data))))
+        if type(data) is not dict:
+            raise NotUnderstood(f"the validators of {cls.__name__}")
+    data = dict(data)
+    for name, field in cls.model_fields.items():
+        value = data.pop(field.alias if field.alias in data else name, MISSING)
+        if value is MISSING or (type(value) is Unknown and value.absent):
+            value = containers.present(r, value, _default(r, field, required=value is MISSING))
+        else:
+            obj.__pydantic_fields_set__.add(name)
+            for hook in _hooks(hooks, name, "before"):
+                value = _validate(r, cls, hook, value)
+            value = _coerce(r, cls, name, value)
+            for hook in _hooks(hooks, name, "after"):
+                value = _validate(r, cls, hook, value)
+        r.heap.write(vars(obj))[name] = value
+    _finish_model(r, obj, data)
+    for hook in _hooks(hooks, None, "after"):
+        calling.call(r, hook.func, [obj], {})
+
+
+def _finish_model(r: Reader, obj: Any, extra: dict[str, Any]) -> None:
+    cls = type(obj)
+    if cls.model_config.get("extra") == "allow":
+        object.__setattr__(obj, "__pydantic_extra__", r.heap.new(extra))
+    if private := cls.__private_attributes__:
+        defaults = {name: _default(r, attribute, required=False) for name, attribute in private.items()}
+        object.__setattr__(obj, "__pydantic_private__", r.heap.new(defaults))
+    post_init = inspect.unwrap(cls.model_post_init)
+    if not is_framework(post_init.__module__):
+        calling.call(r, post_init, [obj, None], {})
+
+
+def _hooks(hooks: list[Any], field: str | None, mode: str) -> list[Any]:
+    def applies(info: Any) -> bool:
+        fields = getattr(info, "fields", None)
+        return fields is None if field is None else fields is not None and (field in fields or "*" in fields)
+
+    return [hook for hook in hooks if hook.info.mode == mode and applies(hook.info)]
+
+
+def _validate(r: Reader, cls: type, hook: Any, value: Any) -> Any:
+    wants_info = len(_signature(hook.func).parameters) > 1
+    return calling.call(r, hook.func, [value, *[Unknown()] * wants_info], {})
+
+
+def _default(r: Reader, field: Any, *, required: bool) -> Any:
+    if field.default_factory is not None:
+        return calling.call(r, field.default_factory, [], {})
+    if type(field.default).__name__ != "PydanticUndefinedType":
+        return shallow_copy(r, field.default) if type(field.default) in CONTAINERS else field.default
+    if required:
+        raise Raised(ValueError("a required field is missing"))
+    return Unknown()
+
+
+def _coerce(r: Reader, cls: Any, name: str, value: Any) -> Any:
+    field = cls.model_fields[name]
+    hint = field.annotation
+    if hint is Any or (type(value) is hint and type(value) not in CONTAINERS and not field.metadata):
+        return value
+    if type(value) is Unknown:
+        r.risks += value.kind is not hint
+        return value if value.kind or value.options else unknown_of(hint, value.needs)
+    if _all_instances(r, value, hint):
+        return shallow_copy(r, value)
+    adapter = _adapter(cls, name)
+    try:
+        real = r.real(value, carry=True)
+    except (Pending, NotUnderstood):
+        return shallow_copy(r, value) if type(value) in CONTAINERS else value
+    if adapter is not None:
+        return r.adopt(r.attempt(adapter.validate_python, real))
+    if type(value) in SCALARS or not (type(value) in CONTAINERS and real):
+        return value
+    raise NotUnderstood(f"the validators inside {cls.__name__}.{name}")
+
+
+def _all_instances(r: Reader, value: Any, hint: Any) -> bool:
+    """A list of models needs no coercion, and validating a long one would be slow."""
+    content = r.heap.read(value)
+    if get_origin(hint) is not list or type(content) is not list:
+        return False
+    kinds = {operators.kind_of(r, element) for element in content[:64]}
+    return all(kind and issubclass(kind, BaseModel) and is_data(kind) for kind in kinds)
+
+
+@lru_cache(maxsize=1024)
+def _adapter(cls: type[BaseModel], name: str) -> TypeAdapter[Any] | None:
+    field = cls.model_fields[name]
+    hint: Any = Annotated[field.annotation, None, *field.metadata]
+    holder = type("Holder", (), {"__annotations__": {name: hint}})
+    if not builds_plainly(holder):
+        return None
+    config = {
+        k: v for k, v in cls.model_config.items() if k.startswith(("str_", "use_enum", "strict", "coerce"))
+    }
+    try:
+        return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True, **config))  # type: ignore[typeddict-item]
+    except Exception:  # a model or dataclass has a config of its own
+        return TypeAdapter(hint)

@@ -1,0 +1,396 @@
+"""The state of one pass of reading, and its control flow where a condition is unknown.
+
+An undecided branch runs every side and joins what they leave. A side that jumps (`return`, `break`,
+`continue`) is parked at the jump's `Exit`, and all that is read until that exit is in doubt:
+
+    if pending: ──▶ continue ─────────────┐ parked
+        │                                 │
+    model.invoke(...)   in doubt: held    │
+        └────────────── end of the lap ◀──┘ joined; certain again
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from types import CellType
+from typing import Any
+
+from stepwise.calls.request import Effect, Request
+from stepwise.scout.concrete import Walk
+from stepwise.scout.findings import Findings, Hold, Limit, Obstacle, Site
+from stepwise.scout.frames import Frame, Live
+from stepwise.scout.heap import Heap, Snapshot, same
+from stepwise.scout.source import is_framework
+from stepwise.scout.values import MISSING, NOTHING, Needs, OverBudget, Pending, Raised, Unknown
+
+MAX_LAPS_TO_SETTLE = 5
+
+
+class Exit:
+    def __init__(self, reader: Reader) -> None:
+        self.cleanups = len(reader.cleanups)
+        self.parked: list[tuple[Any, Snapshot, Obstacle]] = []
+
+
+class Jump(BaseException):
+    def __init__(self, exit: Exit, value: Any = None) -> None:
+        self.exit = exit
+        self.value = value
+
+
+class Reader:
+    """On its own it evaluates pure code. `graph` extends it with a run's calls, history and declarations."""
+
+    def __init__(self, seconds: float = 1.0, settings: Any = None) -> None:
+        self.settings = settings
+        self.heap = Heap()
+        self.deadline = time.thread_time() + seconds
+        self.fuel = 0
+        self.frames: list[Frame] = []
+        self.cleanups: list[Callable[[], Any]] = []
+        self.handling: list[Any] = []  # the exceptions being handled
+        self.doubts: list[Obstacle] = []
+        self.hold = Hold()
+        self.standing = Hold()  # the part of it that the real run never gets past
+        self.blocks = self.effects = 0
+        self.behind = False  # the real run has something to wait for before this point
+        self.behind_beside = False  # or will have, once it waits for the work that runs beside it
+        self.blind_stores = 0  # stores into values that are unknown
+        self.found = Findings()
+        self.step = ""
+        self.home: str | None = None  # the package of the step being read
+        self.lost: set[str] = set()  # other packages, in which something was not understood
+        self.parked: list[Exit] = []
+        self.site: Site | None = None
+        self.path: tuple[int, ...] = ()
+        self.risks = 0  # operations on unknown values that may raise
+        self.limits: tuple[Limit, ...] = ()
+        self.concurrent = False
+        self.on_error_path = False
+        self.trusted = False  # inside a function declared free of effects
+        self.busy = False  # a call or an effect has come before this point
+        self.muted = False  # calls are noted, but not matched with the table
+        self.visits: Counter[str] = Counter()
+        self.live: dict[tuple[str, int], Live] = {}
+        self.context: dict[str, Any] = {}  # what `libraries` keep for the code being read
+        self.boxes: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+    # What the graph supplies
+
+    def foresee(self, request: Request, needs: Needs, pending: Callable[[Needs], Any]) -> Any:
+        """Note a call, and give its answer if it has one. `pending` makes the stand-in for one that has not."""
+        self.busy = True
+        return pending(needs)
+
+    def declared(self, function: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of a call that the user declared read-only or harmless; MISSING for any other."""
+        return MISSING
+
+    def no_source(self, function: Any) -> Unknown:
+        name = f"{function.__module__}.{function.__qualname__}"
+        reason = f"{name} has no source that matches its code"
+        return self.effect(
+            "no-source", reason, fix="Define it in a file, and restart after editing that file."
+        )
+
+    def unused_get(self) -> bool:
+        """Whether an earlier reading found that the GET being made here is one whose body goes unused."""
+        return False
+
+    def likely(self, place: str) -> Any:
+        """The usual outcome of the branch here, or MISSING."""
+        return MISSING
+
+    def aside(self) -> Reader:
+        """A reader for code whose calls are not this run's to start."""
+        reader = type(self).__new__(type(self))
+        vars(reader).update(vars(self))
+        Reader.__init__(reader, self.deadline - time.thread_time(), self.settings)
+        reader.muted = True
+        return reader
+
+    def site_of(self, function: Any) -> Site | None:
+        code = (
+            getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
+            if function
+            else None
+        )
+        return code and Site(code.co_filename, code.co_firstlineno, code.co_firstlineno)
+
+    def is_users(self, module: str, file: str) -> bool:
+        """Whether this is the app's own code, which may itself be an installed package."""
+        if is_framework(module):
+            return False
+        package = module.partition(".")[0]
+        self.home = self.home or package
+        return package == self.home or "-packages" not in file
+
+    # Findings
+
+    def block(self, code: str, reason: str, *, fix: str | None = None, needs: Needs = NOTHING) -> Obstacle:
+        """Hold every later call until the real run is past this point."""
+        obstacle = Obstacle(code, reason, self.step, self.site, fix, needs)
+        self.found.obstacles.append(obstacle)
+        self.hold = self.hold.plus(Hold(hard=obstacle))
+        self.blocks += 1
+        return obstacle
+
+    def effect(self, code: str, reason: str, *, fix: str | None = None) -> Unknown:
+        """Something that may change the world, with a result that could be anything."""
+        self.risks += 1
+        if not self.trusted:
+            if self.frames and not self.frames[-1].users and not is_framework(self.frames[-1].module):
+                self.lost.add(self.frames[-1].module.partition(".")[0])
+            obstacle = Obstacle(code, reason, self.step, self.site, fix, self.doubted())
+            self.found.obstacles.append(obstacle)
+            self.hold = self.hold.plus(Hold(effect=obstacle))
+            self.count(Effect.WORLD)
+            self.effects += 1
+            self.busy = True
+        return Unknown(plain=self.trusted)
+
+    def doubted(self) -> Needs:
+        """The answers that decide whether the real run gets here."""
+        return NOTHING.union(*(doubt.needs for doubt in self.doubts))
+
+    def count(self, effect: Effect) -> None:
+        self.found.gap = max(self.found.gap, effect)
+        if self.concurrent:
+            self.found.loose = max(self.found.loose, effect)
+
+    def store(self, container: Any) -> Any:
+        """The content of a container, for the code being read to change."""
+        if id(container) not in self.heap.born:
+            self.found.stores = True
+            self.touch_memory()
+        return self.heap.write(container)
+
+    def store_blindly(self) -> None:
+        """A store into an unknown value, which may be anybody's."""
+        self.blind_stores += 1
+        self.touch_memory()
+
+    def touch_memory(self) -> None:
+        if not self.trusted:
+            self.count(Effect.MEMORY)
+            if not self.hold.memory:
+                reason = "it stores into memory that a read made in this process could see"
+                self.hold = self.hold._replace(memory=Obstacle("store", reason, self.step, self.site))
+
+    def box(self, owner: Any) -> dict[str, Any]:
+        """A dict that stands for what a cell, a class or an object with slots holds."""
+        if id(owner) not in self.boxes:
+            self.boxes[id(owner)] = owner, {}
+        box = self.boxes[id(owner)][1]
+        if type(owner) is CellType:
+            try:
+                box["cell_contents"] = owner.cell_contents
+            except ValueError:
+                box["cell_contents"] = MISSING
+        return box
+
+    # Values
+
+    def spend(self, fuel: int = 1) -> None:
+        self.fuel += fuel
+        if self.fuel > 64:
+            self.fuel = 0
+            if time.thread_time() > self.deadline:
+                raise OverBudget("the scout used up its CPU time")
+
+    def real(self, value: Any, *, carry: bool = False) -> Any:
+        return Walk(self.heap, carry=carry).whole(value)
+
+    def adopt(self, value: Any) -> Any:
+        return Walk(self.heap).adopt(value)
+
+    def use(self, *values: Any) -> None:
+        """Code that is not read gets these values, so it may read every key of a state among them."""
+        self.needs(*values)
+
+    def needs(self, *values: Any) -> Needs:
+        """The answers that these values wait for."""
+        walk = Walk(self.heap, carry=True)
+        walk.foreign = lambda value, cls: value  # type: ignore[method-assign]
+        walk.visit(values, 0)
+        return walk.needs or NOTHING
+
+    def native(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], kind: type | None = None
+    ) -> Any:
+        """Really call a pure function, or give an unknown `kind` if its arguments are not all known."""
+        walk = Walk(self.heap)
+        try:
+            args, kwargs = walk.whole((tuple(args), kwargs))
+        except Pending as pending:
+            self.risks += kind is not str
+            return Unknown(kind, pending.needs)
+        self.spend(walk.size // 8)
+        return walk.adopt(self.attempt(function, *args, **kwargs))
+
+    def attempt(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call real code, whose exceptions are those of the code being read."""
+        try:
+            return function(*args, **kwargs)
+        except (RecursionError, MemoryError) as error:
+            raise OverBudget("a value is too large or too deeply nested") from error
+        except Exception as error:
+            raise Raised(error) from None
+
+    @contextmanager
+    def using(self, **values: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    @contextmanager
+    def beside(self, owner: Hashable = None, calls: int | None = None) -> Iterator[None]:
+        """One of several pieces of work that the real run does at once, at most `calls` at a time."""
+        limits = (*self.limits, Limit(owner, calls)) if calls else self.limits
+        with self.using(concurrent=True, limits=limits, behind=self.behind):
+            try:
+                yield
+            finally:
+                self.behind_beside |= self.behind
+
+    # Control flow
+
+    def place(self, frame: Frame, node: ast.AST) -> str:
+        place = f"{frame.module}:{getattr(node, 'lineno', 0)}:{getattr(node, 'col_offset', 0)}"
+        self.visits[place] += 1
+        return f"{place}#{min(self.visits[place], 16)}"
+
+    def decided(self, place: str, outcome: Any) -> None:
+        if not self.doubts:
+            self.found.outcomes.append((place, outcome))
+
+    def doubt(self, why: Unknown) -> Obstacle:
+        reason = "a branch here is not decided yet"
+        return Obstacle(
+            "undecided", reason, self.step, self.site, "stepwise.wrap(graph, speculate=True)", why.needs
+        )
+
+    def fork(self, why: Unknown, sides: Sequence[Callable[[], Any]]) -> Any:
+        """Read every side, of which the real run takes one."""
+        doubt, start = self.doubt(why), self.heap.snapshot()
+        ends: list[tuple[Any, Snapshot]] = []
+        with self.doubting(doubt):
+            for side in sides:
+                self.heap.restore(start)
+                ends.append((self.end_of(side), self.heap.snapshot()))
+        return self.converge(ends, doubt)
+
+    @contextmanager
+    def doubting(self, doubt: Obstacle) -> Iterator[None]:
+        self.doubts.append(doubt)
+        try:
+            yield
+        finally:
+            self.doubts.remove(doubt)
+
+    def end_of(self, side: Callable[[], Any]) -> Any:
+        try:
+            return side()
+        except (Jump, Raised) as leaving:
+            return leaving
+
+    def converge(self, ends: list[tuple[Any, Snapshot]], doubt: Obstacle) -> Any:
+        """Carry on from the paths that reach this point; park those that jump, and drop those that raise."""
+        onward = [end for end in ends if type(end[0]) not in (Jump, Raised)]
+        jumps = [end for end in ends if type(end[0]) is Jump]
+        errors = [end for end in ends if type(end[0]) is Raised]
+        leaving = None if onward else (jumps or errors).pop()
+        self.risks += len(errors)
+        self.found.forked = True
+        if any(error.deliberate for error, _ in errors):
+            self.hold = self.hold.plus(
+                Hold(hard=doubt._replace(reason="it may raise, depending on a pending answer"))
+            )
+        for jump, snapshot in jumps:
+            self._park(jump, snapshot, doubt)
+        if leaving:
+            self.heap.restore(leaving[1])
+            raise leaving[0]
+        return self.heap.merge(onward, doubt.needs)
+
+    def _park(self, jump: Jump, snapshot: Snapshot, doubt: Obstacle) -> None:
+        self.doubts.append(doubt)
+        if cleanups := self.cleanups[jump.exit.cleanups :]:
+            self.heap.restore(snapshot)
+            with self.using(cleanups=[]):
+                for cleanup in reversed(cleanups):
+                    if type(end := self.end_of(cleanup)) is Jump and end.exit is jump.exit:
+                        jump = end
+            snapshot = self.heap.snapshot()
+        jump.exit.parked.append((jump.value, snapshot, doubt))
+        self.parked.append(jump.exit)
+
+    def only_parked(self) -> bool:
+        """Whether all that is in doubt is that the real run may have jumped out earlier."""
+        return len(self.doubts) == sum(len(exit.parked) for exit in set(self.parked))
+
+    def unpark(self, exit: Exit) -> list[tuple[Any, Snapshot, Obstacle]]:
+        parked, exit.parked = exit.parked, []
+        for _, _, doubt in parked:
+            self.doubts.remove(doubt)
+            self.parked.remove(exit)
+        return parked
+
+    def land(self, exit: Exit, body: Callable[..., Any], *args: Any) -> Any:
+        """Read `body`, and gather every path that jumps to `exit` or reaches its end."""
+        try:
+            end = body(*args)
+        except (Jump, Raised) as leaving:
+            end = leaving.value if isinstance(leaving, Jump) and leaving.exit is exit else leaving
+            if end is leaving and not exit.parked:
+                raise
+        finally:
+            parked = self.unpark(exit) if exit.parked else None
+        if not parked:
+            return end
+        doubt = parked[0][2]._replace(needs=NOTHING.union(*(doubt.needs for _, _, doubt in parked)))
+        ends = [(value, snapshot) for value, snapshot, _ in parked]
+        return self.converge([*ends, (end, self.heap.snapshot())], doubt)
+
+    def each(self, value: Unknown, use: Callable[[Any], Any]) -> Any:
+        """Apply `use` to whichever of its options an unknown value turns out to be."""
+        return self.fork(value, [lambda option=option: use(option) for option in value.options])  # type: ignore[misc]
+
+    def repeat(self, why: Unknown, lap: Callable[[], Any]) -> None:
+        """Read a loop that runs an unknown number of times, until another lap would teach nothing."""
+        widened, self.heap.widen = self.heap.widen, True
+        try:
+            for _ in range(MAX_LAPS_TO_SETTLE):
+                before = self.heap.snapshot()
+                self.fork(why, [lambda: None, lap])
+                if all(self._settled(at, content, before) for at, content in self.heap.overlay.items()):
+                    return
+            self.effect("not-understood", "a loop here keeps changing what it works on")
+        finally:
+            self.heap.widen = widened
+
+    def _settled(self, at: int, content: Any, before: Snapshot) -> bool:
+        if self.heap.born.get(at, -1) > before.epoch:
+            return True
+        old = before.overlay.get(at, self.heap.objects[at])
+        if isinstance(old, dict) and isinstance(content, dict):
+            fresh_names = type(old) is not dict
+            return all(_covered(old[k], v) if k in old else fresh_names for k, v in content.items())
+        return _covered(old, content)
+
+
+def _covered(old: Any, new: Any) -> bool:
+    """Whether a lap left this value as vague as it found it. Objects that each lap makes anew count as one."""
+    if type(old) is Unknown and type(new) is Unknown:
+        scalars = [type(o) in (str, int, bool, type(None)) for o in new.options]
+        grown = any(scalars) and len(new.options) != len(old.options)
+        return (old.kind, old.plain) == (new.kind, new.plain) and not grown and _covered(old.item, new.item)
+    return same(old, new)

@@ -1,0 +1,130 @@
+"""Finds the syntax tree of a live function.
+
+`inspect.getsource` is wrong for two lambdas on a line, for decorators and for edited files. So the
+file is compiled again, and a node is trusted only if its code equals the function's.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import linecache
+import sys
+import warnings
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CodeType
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+MAX_SOURCE_LINES = 30_000
+# Packages that an app is built on. A finding inside one is reported at the app's line that called it.
+FRAMEWORKS = (
+    "langchain", "langgraph", "langsmith", "stepwise", "pydantic", "openai", "anthropic", "httpx", "httpcore",
+    "requests", "urllib3", "aiohttp", "anyio", "tenacity", "tqdm", "rich", "loguru", "structlog", "dotenv",
+    "opentelemetry", "backoff", "stamina", "langfuse", "click", "typing_extensions", "botocore",
+)  # fmt: skip
+
+
+@lru_cache(maxsize=8192)
+def is_framework(module: str) -> bool:
+    package = module.partition(".")[0]
+    if module.startswith("stepwise.cli.demo"):
+        return False
+    return is_standard(module) or package.rstrip("2").partition("_")[0] in FRAMEWORKS or package in FRAMEWORKS
+
+
+def is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names and module != "__main__"
+
+
+def node_of(code: CodeType) -> Function | None:
+    return _node_of(code.co_filename, code)
+
+
+@lru_cache(maxsize=8192)
+def _node_of(filename: str, code: CodeType) -> Function | None:
+    """The file is part of the cache's key because code objects from two files can be equal."""
+    for _ in range(2):
+        lines = linecache.getlines(filename)
+        if lines and len(lines) <= MAX_SOURCE_LINES and (node := _find("".join(lines), code)):
+            return node
+        linecache.checkcache(filename)  # a module that was reloaded has newer lines than the cache
+    return None
+
+
+def _find(text: str, code: CodeType) -> Function | None:
+    tree = _parse(text)
+    line = code.co_firstlineno
+    statement = next(
+        (s for s in (tree.body if tree else []) if first_line(s) <= line <= (s.end_lineno or 0)), None
+    )
+    if tree is None or statement is None:
+        return None
+    flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    # Bytecode depends on which names the unit imports, and a notebook compiles each statement alone.
+    for body in ([*_imports(tree), statement], [statement], tree.body):
+        unit = compile(ast.Module(body, []), code.co_filename, "exec", flags, dont_inherit=True)
+        if any(twin == code for twin in _codes(unit)):
+            return _pick(statement, code)
+    return None
+
+
+@lru_cache(maxsize=64)
+def _parse(text: str) -> ast.Module | None:
+    try:
+        if "\\" not in text:
+            return ast.parse(text)
+        with warnings.catch_warnings():  # Python warned of any bad escape when it loaded the file
+            warnings.simplefilter("ignore")
+            return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return None
+
+
+def _imports(tree: ast.Module) -> list[ast.stmt]:
+    return [statement for statement in tree.body if isinstance(statement, ast.Import | ast.ImportFrom)]
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def first_line(node: ast.stmt | ast.expr) -> int:
+    return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
+
+
+def _pick(statement: ast.stmt, code: CodeType) -> Function | None:
+    found = [
+        node
+        for node in ast.walk(statement)
+        if isinstance(node, Function)
+        and first_line(node) == code.co_firstlineno
+        and getattr(node, "name", "<lambda>") == code.co_name
+    ]
+    if len(found) > 1:
+        spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if a and b and d and c is not None]
+        found = [
+            node for node in found if isinstance(node, ast.Lambda) and spans and _covers(node.body, spans)
+        ]
+    return found[-1] if found else None  # the walk is outermost first
+
+
+def _covers(node: ast.expr, spans: list[tuple[tuple[int, int], tuple[int, int]]]) -> bool:
+    start, end = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+    inside = [span for span in spans if start <= span[0] and span[1] <= end]
+    return any(span == (start, end) for span in spans) or len(inside) == len(spans)
+
+
+@lru_cache(maxsize=8192)
+def is_generator(node: Function) -> bool:
+    pending: list[ast.AST] = list(node.body) if isinstance(node.body, list) else [node.body]
+    while pending:
+        child = pending.pop()
+        if isinstance(child, ast.Yield | ast.YieldFrom):
+            return True
+        if not isinstance(child, Function):
+            pending.extend(ast.iter_child_nodes(child))
+    return False

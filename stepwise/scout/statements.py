@@ -1,0 +1,255 @@
+"""Running statements."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stepwise.scout import (
+    attributes,
+    calling,
+    classes,
+    containers,
+    expressions,
+    handling,
+    iteration,
+    matching,
+    operators,
+)
+from stepwise.scout.frames import Frame
+from stepwise.scout.reader import Exit, Jump, Reader
+from stepwise.scout.values import MISSING, NotUnderstood, Raised, Unknown
+
+
+def run_block(f: Frame, body: list[ast.stmt]) -> None:
+    for node in body:
+        f.reader.spend()
+        try:
+            _STATEMENTS.get(type(node), _unsupported)(f, node)
+        except NotUnderstood as problem:
+            expressions.locate(f, node)
+            calling.not_understood(f.reader, None, str(problem))
+            _forget_targets(f, node)
+
+
+def _forget_targets(f: Frame, node: ast.stmt) -> None:
+    """A statement that was not read may have bound any of its names."""
+    for child in ast.walk(node):
+        if isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
+            f.store(child.id, Unknown(plain=False))
+        elif isinstance(child, ast.alias | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            f.store((getattr(child, "asname", None) or child.name).partition(".")[0], Unknown(plain=False))
+        elif isinstance(child, ast.Return) and f.returns:
+            f.reader.fork(Unknown(), [partial(_jump, f.returns, Unknown(plain=False)), lambda: None])
+
+
+def _jump(exit: Exit | None, value: Any = None) -> None:
+    assert exit
+    raise Jump(exit, value)
+
+
+def assign(f: Frame, target: ast.expr, value: Any) -> None:
+    r = f.reader
+    if isinstance(target, ast.Tuple | ast.List):
+        star = next((i for i, part in enumerate(target.elts) if isinstance(part, ast.Starred)), None)
+        for part, element in zip(
+            target.elts, iteration.unpack(r, value, len(target.elts), star), strict=True
+        ):
+            assign(f, part.value if isinstance(part, ast.Starred) else part, element)
+        return
+    if f.live and type(value) is Unknown and not value.needs and target.lineno < f.live.line:
+        value = _real_value(f, target, value)
+    if isinstance(target, ast.Name):
+        f.store(target.id, value)
+    else:
+        _place(f, target)[1](value)
+
+
+def _real_value(f: Frame, target: ast.expr, unknown: Unknown) -> Any:
+    """What the real run, which is already past this assignment, has there now."""
+    assert f.live
+    probe = Frame(Reader(0.01), f.namespace, f.file, f.cells)
+    probe.variables.update(f.live.variables)
+    try:
+        value = expressions.value_of(probe, target)
+    except Raised:
+        return unknown
+    return unknown if type(value) is Unknown else value
+
+
+def _place(f: Frame, target: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """How to get and set a target, with its parts evaluated once."""
+    r = f.reader
+    if isinstance(target, ast.Name):
+        return partial(f.load, target.id), partial(f.store, target.id)
+    owner = expressions.value_of(f, target.value)
+    expressions.locate(f, target)
+    if isinstance(target, ast.Attribute):
+        name = f.mangled(target.attr)
+        return partial(attributes.get, r, owner, name), partial(attributes.set_, r, owner, name)
+    key = expressions.value_of(f, target.slice)
+    return partial(containers.get_item, r, owner, key), partial(containers.set_item, r, owner, key)
+
+
+def _assign(f: Frame, node: ast.Assign | ast.AnnAssign) -> None:
+    if node.value:
+        value = expressions.value_of(f, node.value)
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            assign(f, target, value)
+
+
+def _augment(f: Frame, node: ast.AugAssign) -> None:
+    get, put = _place(f, node.target)
+    put(
+        operators.in_place(
+            f.reader, operators.BINARY[type(node.op)], get(), expressions.value_of(f, node.value)
+        )
+    )
+
+
+def _delete(f: Frame, node: ast.Delete) -> None:
+    for target in node.targets:
+        if isinstance(target, ast.Name):
+            f.delete(target.id)
+        elif isinstance(target, ast.Subscript):
+            _place(f, target)[1](MISSING)
+        else:
+            raise NotUnderstood("this del statement")
+
+
+def _if(f: Frame, node: ast.If) -> None:
+    test = expressions.value_of(f, node.test)
+    if f.live and type(test) is Unknown and node.body[0].lineno <= f.live.line <= (node.end_lineno or 0):
+        test = f.live.line <= (node.body[-1].end_lineno or 0)  # the real run is inside one side
+    expressions.branch(
+        f, node.test, test, partial(run_block, f, node.body), partial(run_block, f, node.orelse)
+    )
+
+
+def _lap(f: Frame, body: list[ast.stmt], leave: Exit) -> None:
+    again = Exit(f.reader)
+    f.loops.append((leave, again))
+    try:
+        f.reader.land(again, run_block, f, body)
+    finally:
+        f.loops.pop()
+
+
+def _for(f: Frame, node: ast.For | ast.AsyncFor) -> None:
+    r, iterable = f.reader, expressions.value_of(f, node.iter)
+    leave = Exit(r)
+
+    def lap(element: Any) -> None:
+        live, f.live = f.live, None  # the real run's value is that of a later lap
+        assign(f, node.target, element)
+        f.live = live
+        _lap(f, node.body, leave)
+
+    def loop() -> None:
+        expressions.locate(f, node.iter)
+        iteration.for_each(r, iterable, lap, r.place(f, node.target))
+        run_block(f, node.orelse)
+
+    r.land(leave, loop)
+
+
+def _while(f: Frame, node: ast.While) -> None:
+    r = f.reader
+    leave, finished = Exit(r), Exit(r)
+    doubts = len(r.doubts)
+
+    def lap() -> None:
+        test = expressions.value_of(f, node.test)
+        expressions.branch(f, node.test, test, partial(_lap, f, node.body, leave), partial(_jump, finished))
+
+    def laps() -> None:
+        while len(r.doubts) <= doubts:
+            lap()
+        # Some path has left the loop, so nobody knows how many laps remain.
+        r.repeat(Unknown(None, r.doubts[-1].needs), lap)
+        if not (isinstance(node.test, ast.Constant) and node.test.value):
+            return
+        raise Raised(None)  # `while True` ends only by the jumps, which are parked
+
+    def loop() -> None:
+        r.land(finished, laps)
+        run_block(f, node.orelse)
+
+    r.land(leave, loop)
+
+
+def _assert(f: Frame, node: ast.Assert) -> None:
+    def fail() -> None:
+        raise Raised(
+            AssertionError(*([expressions.value_of(f, node.msg)] if node.msg else [])), deliberate=True
+        )
+
+    expressions.branch(f, node.test, expressions.value_of(f, node.test), lambda: None, fail)
+
+
+def _define(f: Frame, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
+    decorators = [expressions.value_of(f, decorator) for decorator in node.decorator_list]
+    value = classes.define(f, node) if isinstance(node, ast.ClassDef) else expressions.closure(f, node)
+    for decorator in reversed(decorators):
+        value = calling.call(f.reader, decorator, [value], {})
+    f.store(node.name, value)
+
+
+def _loaded(name: str) -> Any:
+    """A module that is already imported. Importing one would run its code."""
+    if sys.modules.get(name) is None:
+        raise NotUnderstood(f"the first import of {name}")
+    return sys.modules[name]
+
+
+def _import(f: Frame, node: ast.Import) -> None:
+    for alias in node.names:
+        module, top = _loaded(alias.name), alias.name.partition(".")[0]
+        f.store(alias.asname or top, module if alias.asname else _loaded(top))
+
+
+def _import_from(f: Frame, node: ast.ImportFrom) -> None:
+    name = f.reader.attempt(
+        importlib.util.resolve_name, "." * node.level + (node.module or ""), f.namespace.get("__package__")
+    )
+    for alias in node.names:
+        value = attributes.find(f.reader, _loaded(name), alias.name)
+        f.store(alias.asname or alias.name, _loaded(f"{name}.{alias.name}") if value is MISSING else value)
+
+
+def _unsupported(f: Frame, node: ast.stmt) -> None:
+    raise NotUnderstood(f"the statement {type(node).__name__}")
+
+
+_STATEMENTS: dict[type, Callable[[Frame, Any], Any]] = {
+    ast.Expr: lambda f, n: expressions.value_of(f, n.value),
+    ast.Assign: _assign,
+    ast.AnnAssign: _assign,
+    ast.AugAssign: _augment,
+    ast.Delete: _delete,
+    ast.Return: lambda f, n: _jump(f.returns, n.value and expressions.value_of(f, n.value)),
+    ast.Break: lambda f, n: _jump(f.loops[-1][0]),
+    ast.Continue: lambda f, n: _jump(f.loops[-1][1]),
+    ast.Pass: lambda f, n: None,
+    ast.If: _if,
+    ast.For: _for,
+    ast.AsyncFor: _for,
+    ast.While: _while,
+    ast.Assert: _assert,
+    ast.Raise: lambda f, n: handling.raise_(f, n),
+    ast.Try: lambda f, n: handling.try_(f, n),
+    ast.With: lambda f, n: handling.with_(f, n),
+    ast.AsyncWith: lambda f, n: handling.with_(f, n),
+    ast.Match: lambda f, n: matching.match(f, n),
+    ast.FunctionDef: _define,
+    ast.AsyncFunctionDef: _define,
+    ast.ClassDef: _define,
+    ast.Import: _import,
+    ast.ImportFrom: _import_from,
+    ast.Global: lambda f, n: f.outer.update(dict.fromkeys(n.names, "global")),
+    ast.Nonlocal: lambda f, n: f.outer.update(dict.fromkeys(n.names, "nonlocal")),
+}

@@ -1,0 +1,161 @@
+"""What the scout computes with, besides ordinary Python objects."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from stepwise.scout.frames import Frame
+    from stepwise.scout.reader import Reader
+
+Needs = frozenset[Hashable]
+NOTHING: Needs = frozenset()
+MISSING: Any = object()
+# As the fields of an unknown: it came from `harmless` code, and using it in any way is harmless too.
+HARMLESS: dict[str, Any] = {"harmless": True}
+MAX_ITEMS = 50_000
+MAX_TEXT = 4_000_000
+
+
+class Unknown:
+    """A value that the scout cannot have yet, and what is known of it all the same."""
+
+    __slots__ = ("absent", "fields", "item", "kind", "needs", "options", "plain")
+
+    def __init__(
+        self,
+        kind: type | None = None,
+        needs: Needs = NOTHING,
+        *,
+        plain: bool = True,
+        item: Any = MISSING,
+        options: tuple[Any, ...] = (),
+        fields: dict[str, Any] | None = None,
+        absent: bool = False,
+    ) -> None:
+        self.kind = kind
+        self.needs = needs  # the calls whose answers it waits for
+        self.plain = plain  # it is data: using it runs none of the user's code
+        self.item = item  # stands for each element, or each value of a dict
+        self.options = options  # it is one of these
+        self.fields = fields or {}  # its attributes, where they are known
+        self.absent = absent  # as a dict's value: the key may not be there
+
+    def __repr__(self) -> str:
+        return f"Unknown({self.kind.__name__ if self.kind else ''})"
+
+    def __bool__(self) -> bool:
+        raise AssertionError("the scout took an unknown value for a known one")
+
+
+class Own:
+    """A stand-in that exists only inside the scout, and must never reach real code."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False, slots=True)
+class Closure(Own):
+    """A function that the code being read defines."""
+
+    node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+    frame: Frame
+    defaults: tuple[Any, ...]
+    keyword_defaults: dict[str, Any]
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Bound(Own):
+    """A method, or a `functools.partial`."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Builtin(Own):
+    """A callable written for the scout. It takes the reader, then the call's arguments."""
+
+    run: Callable[..., Any]
+
+
+@dataclass(eq=False, slots=True)
+class Lazy(Own):
+    """An iterator. `push(consume)` hands each element to `consume`, so laziness needs no coroutine."""
+
+    push: Callable[[Callable[[Any], None]], None]
+    repeatable: bool = False  # pushing again does nothing but give the same elements
+    whole: Callable[[], Any] | None = None  # for a stream of parts: what they add up to
+    state: dict[str, Any] = field(default_factory=lambda: {"taken": 0, "ended": False})
+
+
+@dataclass(eq=False, slots=True)
+class Awaitable(Own):
+    run: Callable[[], Any]
+
+
+@dataclass(eq=False, slots=True)
+class Super(Own):
+    after: type
+    instance: Any
+
+
+class Facade(Own):
+    """An object with behaviour written for the scout: method `name` is `do_name(reader, ...)`."""
+
+    def attribute(self, reader: Reader, name: str) -> Any:
+        method = getattr(self, f"do_{name.strip('_')}", None)
+        return Builtin(method) if method else MISSING
+
+
+class Context(Facade):
+    """A context manager that does nothing that matters here."""
+
+    def __init__(self, value: Any = MISSING) -> None:
+        self.value = value
+
+    def do_enter(self, reader: Reader) -> Any:
+        return self if self.value is MISSING else self.value
+
+    def do_exit(self, reader: Reader, *error: Any) -> Any:
+        return None
+
+    def do_aenter(self, reader: Reader) -> Awaitable:
+        return Awaitable(partial(self.do_enter, reader))
+
+    def do_aexit(self, reader: Reader, *error: Any) -> Awaitable:
+        return Awaitable(partial(self.do_exit, reader, *error))
+
+
+class Raised(BaseException):
+    """The code being read raises `error`. Only a `raise` statement is `deliberate`."""
+
+    def __init__(self, error: Any, *, deliberate: bool = False) -> None:
+        self.error = error
+        self.deliberate = deliberate
+
+
+class OverBudget(BaseException):
+    """Reading on would take too much time or memory."""
+
+
+class NotUnderstood(Exception):
+    """An operation whose effects the scout cannot tell. It becomes an obstacle at the nearest call."""
+
+
+class Pending(Exception):
+    """A value that was needed whole has unknown parts."""
+
+    def __init__(self, needs: Needs) -> None:
+        self.needs = needs
+
+
+def check_size(size: int, limit: int = MAX_ITEMS) -> None:
+    if size > limit:
+        raise OverBudget(f"a value of {size:,} items is over the scout's limit of {limit:,}")
