@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -26,10 +26,8 @@ class Run(Protocol):
     def reading(self) -> bool:
         """Whether the scout wants copies of answers."""
 
-    def waits_for(self, entry: Entry) -> bool:
-        """Whether the scout has anything to do now that this call has ended or grown."""
-
-    def answered(self, entry: Entry) -> None: ...
+    def answered(self, entry: Entry) -> Callable[[], None] | None:
+        """A call has ended or grown. Gives the reading that must come before its answer is delivered, if any."""
 
     def fault(self, error: Exception) -> None:
         """Something went wrong in stepwise itself. It raises only in strict mode."""

@@ -7,6 +7,7 @@ import enum
 import hashlib
 import weakref
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from pydantic import BaseModel, SecretStr
@@ -61,10 +62,13 @@ class _Freezer:
         if cls is dict:
             # The order of a schema's properties is the order in which a model writes them.
             pairs = [
-                (self.freeze(k, depth), self.freeze(v, depth, ordered=k == "properties"))
+                (
+                    repr(k) if type(k) is str else repr(self.freeze(k, depth)),
+                    v if type(v) in _SCALARS else self.freeze(v, depth, ordered=k == "properties"),
+                )
                 for k, v in value.items()
             ]
-            return dict(pairs if ordered else sorted(pairs, key=lambda pair: repr(pair[0])))
+            return dict(pairs if ordered else sorted(pairs, key=itemgetter(0)))
         if cls is set or cls is frozenset:
             return "set", sorted(repr(self.freeze(item, depth)) for item in value)
         return cls.__module__, cls.__qualname__, self.freeze(_reduce(value, cls), depth)

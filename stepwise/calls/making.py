@@ -81,7 +81,7 @@ class Making:
         try:
             if self.source is not None:
                 await self.io.close(self.source)
-            if error is None or (isinstance(error, Exception) and not entry.early):
+            if error is None or not entry.early:
                 await self._tell()
         finally:
             entry.release()
@@ -112,8 +112,8 @@ class Making:
 
     async def _tell(self) -> None:
         """The scout reads on before the real run does, while the real step still holds still."""
-        if self.run.waits_for(self.entry):
-            await self.io.compute(partial(self.run.answered, self.entry))
+        if reading := self.run.answered(self.entry):
+            await self.io.compute(reading)
 
 
 def start_early(here: Here, entry: Entry, send: Callable[[], Any], variables: Context) -> None:

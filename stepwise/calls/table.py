@@ -29,6 +29,7 @@ class Entry:
         self.span: Span | None = None  # of the first to take it
         self.merged: list[Span] = []  # of the others
         self.takers = 0
+        self.taker: Any = None  # the step that last asked for it
         self.waiters = 0
         self.ended = False
         self.usable = True
@@ -104,7 +105,6 @@ class Table:
     def take(self, request: Request, now: float, wanted: Entry | None) -> tuple[Entry, bool]:
         """An entry for the real run, and whether the call is the taker's to make."""
         with self.lock:
-            self.arrivals += 1
             found = self.find(request, wanted=wanted)
             entry = found or self.add(request, now, early=False)
             entry.takers += 1

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwise.calls.table import Entry
 from stepwise.errors import warn_once
-from stepwise.graph.foresight import Outlook
+from stepwise.graph.outlook import Outlook
 from stepwise.scout.findings import Foreseen, Obstacle
 from stepwise.trace.model import Decision, Needs, Span
 
@@ -73,13 +73,12 @@ class Dependencies:
         self.records: tuple[dict[Hashable, _Record], ...] = {}, {}  # without guesses, and with them
         self.readings = [0, 0]
         self.made: list[Made] = []
-        self.steps: dict[Hashable, Span | None] = {}
         self.obstacles: dict[Any, Obstacle] = {}
         self.waiting: dict[Any, Foreseen] = {}
 
     def note(self, outlook: Outlook, cause: Any) -> None:
         records, first = self.records[outlook.guessing], not self.readings[outlook.guessing]
-        self.readings[outlook.guessing] += 1
+        self.readings[outlook.guessing] += outlook.moves > 0
         for call in outlook.calls if len(records) < MAX_RECORDS else ():
             if call.noted:
                 continue

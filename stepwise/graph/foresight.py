@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
-from stepwise.calls.table import Entry
 from stepwise.graph import walking
+from stepwise.graph.outlook import Outlook, due, waits_of, waits_of_step
 from stepwise.graph.parts import Part
 from stepwise.graph.reading import Enough, RunReader
-from stepwise.scout.findings import Foreseen, Obstacle
-from stepwise.scout.values import Needs, OverBudget, Raised, Unknown
+from stepwise.scout.findings import Obstacle
+from stepwise.scout.values import OverBudget, Raised, Unknown
 
 if TYPE_CHECKING:
+    from stepwise.graph.level import Level
     from stepwise.graph.run import Run
 
 MAX_REMEMBERED = 4096
@@ -34,64 +34,64 @@ def foreseen_order(tasks: list[Any]) -> list[Any]:
     return tasks
 
 
-@dataclass
-class Outlook:
-    """What a pass found."""
-
-    calls: list[Foreseen]
-    obstacles: list[Obstacle]
-    waits: list[Needs]
-    limit: int | None  # the smallest `max_concurrency` on the way
-    reached: int  # the superstep at which it stopped
-    doubtful: bool  # a pass that guesses could see further
-    cut_short: bool
-    guessing: bool
-    previewing: bool
-    promising: bool = False
-    by_uid: dict[Hashable, Foreseen] = field(default_factory=dict)
-
-    def unstarted(self) -> list[Foreseen]:
-        return [
-            call
-            for call in self.calls
-            if call.request.key and not (call.entry or call.made or call.held or call.request.declined)
-        ]
-
-    def waits_for(self, entry: Entry) -> bool:
-        """Whether this answer completes what some call, branch or running step waits for."""
-        if self.cut_short and len(self.unstarted()) < 32:
-            return True
-        self.by_uid = self.by_uid or {call.uid: call for call in self.calls}
-        mine = {call.uid for call in self.calls if call.entry is entry}
-        return any(not needs.isdisjoint(mine) and all(map(self._ended, needs)) for needs in self.waits)
-
-    def _ended(self, uid: Hashable) -> bool:
-        call = self.by_uid.get(uid)
-        return call is None or not call.certain or (call.entry is not None and call.entry.ended)
-
-
 class Foresight:
-    """Reads a run again and again, keeping what has not changed."""
+    """Reads a run again and again, keeping what has not changed.
+
+    An answer that has arrived is read into its step only once something waits for it.
+    """
 
     def __init__(self, run: Run, *, guessing: bool = False, previewing: bool = False) -> None:
         self.run, self.guessing, self.previewing = run, guessing, previewing
         self.parts: dict[Hashable, Part] = {}
         self.pending: dict[Hashable, Unknown] = {}
         self.verdicts: dict[int, Any] = {}
+        self.wanted: set[Hashable] = set()
+        self.last: Outlook | None = None
 
-    def read(self, deadline: float) -> Outlook:
-        root = self.run.root
-        r = RunReader(self, self.run.table, root.settings, deadline - time.thread_time())
+    def reader(self, level: Level, deadline: float) -> RunReader:
+        if len(self.parts) + len(self.pending) > MAX_REMEMBERED:
+            self.parts, self.pending, self.wanted = {}, {}, set()
+        r = RunReader(self, self.run.table, level.settings, deadline - time.thread_time())
         r.busy = self.run.scouting.busy
         r.context = {"verdicts": self.verdicts, "loop": self.run.loop}
-        return self.follow(r, lambda: walking.live(r, root))
+        return r
 
-    def follow(self, r: RunReader, start: Any) -> Outlook:
-        if len(self.parts) + len(self.pending) > MAX_REMEMBERED:
-            self.parts, self.pending = {}, {}
-        walk, cut_short = start(), False
+    def read_running(self, level: Level, deadline: float) -> Outlook:
+        """Give each running step of a loop its verdict."""
+        fresh = False
+        while True:
+            r = self.reader(level, deadline)
+            outlook = self.outlook_of(r, walking.live(r, level).judge)
+            steps = [step for step in level.steps.values() if step.verdict and not step.finished]
+            waits = [
+                w
+                for step in steps
+                for w in waits_of_step(step.verdict or [], learning=self.run.scouting.learning)
+            ]
+            outlook.fresh = fresh = fresh or outlook.fresh
+            if (wanted := due(outlook.calls, waits)) <= self.wanted:
+                return outlook
+            self.wanted |= wanted
+
+    def read_ahead(self, deadline: float, launch: Callable[[Outlook], None]) -> Outlook:
+        """Follow the whole run. Raises `Overtaken` if the real run moves meanwhile."""
+        self.wanted |= self.last.due() if self.last else set()
+        r = self.reader(self.run.root, deadline)
+        r.moves = self.run.table.arrivals
+        walk = walking.live(r, self.run.root)
+        walk.progress = lambda: launch(self._found(r))
+        outlook = self.last = self.outlook_of(r, walk.follow)
+        outlook.reached = walk.superstep
+        return outlook
+
+    def _found(self, r: RunReader) -> Outlook:
+        return Outlook(r.calls, r.obstacles, r.waits, r.limit, r.moves or 0, self.guessing, self.previewing)
+
+    def outlook_of(self, r: RunReader, read: Callable[[], Any]) -> Outlook:
+        complete = cut_short = False
         try:
-            walk.follow()
+            read()
+            complete = True
         except (walking.Stop, Raised):
             pass
         except Enough:
@@ -100,11 +100,12 @@ class Foresight:
             reason = (
                 str(problem) if isinstance(problem, OverBudget) else "calls are nested too deeply to read"
             )
-            r.obstacles.append(Obstacle("budget", reason, r.last_step, r.last_site))
-        waits = [*r.waits, *(call.needs for call in r.calls if call.needs and not call.made)]
-        waits += [obstacle.needs for call in r.calls if (obstacle := call.held) and obstacle.needs]
+            r.obstacles.append(Obstacle("budget", reason, r.last_step[0], r.site_of_step(r.last_step[1])))
+        outlook = self._found(r)
+        outlook.waits = list({*r.waits, *waits_of(r.calls)})
         held = any(
             call.held and call.held is call.hold.effect and not call.request.spoilt_by for call in r.calls
         )
-        flags = held or r.wants_guesses, cut_short, self.guessing, self.previewing
-        return Outlook(r.calls, r.obstacles, list(set(waits)), r.limit, walk.superstep, *flags)
+        outlook.partial, outlook.complete, outlook.cut_short = False, complete and not r.waits, cut_short
+        outlook.doubtful, outlook.fresh = held or r.wants_guesses, r.fresh
+        return outlook

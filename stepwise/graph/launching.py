@@ -16,7 +16,8 @@ from stepwise.calls.context import Here, Step
 from stepwise.calls.making import start_early
 from stepwise.calls.request import Effect
 from stepwise.graph import waste
-from stepwise.graph.foresight import Outlook
+from stepwise.graph.outlook import Outlook
+from stepwise.graph.reading import Overtaken
 from stepwise.plan.ahead import chain_lengths
 from stepwise.scout.findings import Foreseen
 from stepwise.trace.model import Decision
@@ -24,22 +25,26 @@ from stepwise.trace.model import Decision
 if TYPE_CHECKING:
     from stepwise.graph.run import Run
 
+AMPLE_ROOM = 16
+
 
 class Launcher:
     def __init__(self, run: Run) -> None:
         self.run, self.table, self.settings = run, run.table, run.settings
+        self.promising = False  # some call could have gone early
         self.guesses = waste.Guesses(run.settings)
 
-    def may_guess(self) -> bool:
-        return self.settings.speculate and self.settings.mode == "on"
-
-    def launch(self, outlook: Outlook, arrivals: int | None) -> bool:
-        """Start what may start. False if the real run moved during the reading, which is then out of date."""
+    def launch(self, outlook: Outlook) -> None:
+        """Start what may start. While a pass goes on, that is only what needs no choosing among calls."""
         ready = [call for call in outlook.unstarted() if self._allowed(call, outlook)]
-        outlook.promising |= bool(ready)
-        if self.settings.mode != "on":
-            return True
-        if len(ready) > 1 and (outlook.limit or any(len(ready) > self._room(call) for call in ready)):
+        self.promising |= bool(ready)
+        if self.settings.mode != "on" or not ready:
+            return
+        if outlook.limit or any(
+            self._room(call) < (AMPLE_ROOM if outlook.partial else len(ready)) for call in ready
+        ):
+            if outlook.partial:
+                return
             lengths = chain_lengths({call.uid: call.needs for call in outlook.calls})
             ready.sort(key=lambda call: -lengths[call.uid])
         for call in ready:
@@ -49,9 +54,8 @@ class Launcher:
                 self.run.recorder.decide(
                     Decision("budget", False, call.step, reason, call.site and str(call.site))
                 )
-            elif not self._start(call, outlook, arrivals):
-                return False
-        return arrivals in (None, self.table.arrivals)
+            else:
+                self._start(call, outlook)
 
     def _allowed(self, call: Foreseen, outlook: Outlook) -> bool:
         request, settings = call.request, call.settings
@@ -80,7 +84,7 @@ class Launcher:
                 return False
         return not outlook.limit or len(self.table.unjoined()) < outlook.limit - _kept_for_real_run(outlook)
 
-    def _start(self, call: Foreseen, outlook: Outlook, arrivals: int | None) -> bool:
+    def _start(self, call: Foreseen, outlook: Outlook) -> None:
         request, table = call.request, self.table
         assert request.prepare and call.variables is not None
         try:
@@ -88,11 +92,11 @@ class Launcher:
         except Exception:  # an argument that cannot be copied
             send = None
         with table.lock:
-            if table.closed or arrivals not in (None, table.arrivals) or not self.run.root.running:
-                return False
+            if table.closed or outlook.moves != table.arrivals or not self.run.root.running:
+                raise Overtaken
             call.entry = call.entry or (table.find(request) if request.shared else None)
             if send is None or call.made or call.entry:
-                return True
+                return
             entry = call.entry = table.add(request, self.run.recorder.now(), early=True)
             entry.guessed, entry.step, entry.site = outlook.guessing, call.step, call.site and str(call.site)
         if outlook.guessing:
@@ -100,7 +104,6 @@ class Launcher:
         variables = call.variables.copy()
         variables.run(var_child_runnable_config.set, {**self.run.root.loop.config, "callbacks": None})
         start_early(Here(cast(Step, Early(self.run, call)), None), entry, send, variables)
-        return True
 
     def close(self) -> None:
         self.guesses.settle([made.entry for made in self.run.scouting.dependencies.made])

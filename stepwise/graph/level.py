@@ -128,10 +128,10 @@ class Level:
             first.verdict = None  # it only copies the input, so there is nothing to read until the next tick
         elif first and self.is_async:
             self.looking = in_thread(
-                partial(run.scouting.look, first)
+                partial(run.scouting.look, self, first)
             )  # it opens files, which a loop must not
         elif first:
-            run.scouting.look(first)
+            run.scouting.look(self, first)
 
     def _uid(self, task: Any) -> tuple[Hashable, ...]:
         return self.path, task.name, self.laps[task.name], task.path[1] if task.path[0] == PUSH else None

@@ -19,6 +19,7 @@ from stepwise.scout.heap import EVERYTHING, same
 from stepwise.scout.values import MISSING, Needs, NotUnderstood, Raised
 
 ROOT = "__root__"
+_POSITION = ("unstarted", "untaken", "behind", "behind_beside", "hold", "busy", "blocks", "effects", "live")
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +34,7 @@ class Part:
     obstacles: list[Obstacle]
     waits: list[Needs]
     stores: list[tuple[Any, Any]]
+    before: tuple[bool, bool]  # whether a call or effect had come before, and whether the step was running
     after: tuple[Hold, bool, int, int, bool]
 
     def outcome(self, found: list[Findings]) -> Any:
@@ -51,16 +53,25 @@ def read(
     digest: Callable[[Any], Any],
 ) -> Part:
     """Read `run(state)`. `values` holds the state's keys, or the whole input under ROOT."""
-    real = r.running.stamp() if r.running else r.table.counts[Effect.MEMORY]
-    setting = real, r.hold, r.busy, r.stored, r.limits, r.concurrent, tuple(r.doubts), r.trusted
+    r.check_current()
+    stamp = r.running.stamp(exact=r.foresight.guessing) if r.running else None
+    setting = (
+        stamp or r.table.counts[Effect.MEMORY],
+        r.hold,
+        r.stored,
+        r.limits,
+        r.concurrent,
+        tuple(r.doubts),
+        r.trusted,
+    )
     part = None if r.muted else r.foresight.parts.get(key)
     if part is None or part.setting != setting or not _still_holds(r, part, values):
-        part = _read_twice(r, setting, values, mapper, run, digest)
+        part, r.fresh = _read_twice(r, setting, values, mapper, run, digest), True
         if not r.muted:
             r.foresight.parts[key] = part
     for owner, content in part.stores:
         r.heap.replace(owner, content)
-    r.heap.snapshot()
+    r.heap.owned = set()
     r.stored = part if part.stores else r.stored
     r.behind |= part.found.sleeps or part.found.slow or r.behind_beside
     return part
@@ -70,12 +81,18 @@ def _still_holds(r: RunReader, part: Part, values: dict[str, Any]) -> bool:
     names = {*values, *part.values} if EVERYTHING in part.reads else part.reads
     if not all(same(part.values.get(name, MISSING), values.get(name, MISSING)) for name in names):
         return False
+    busy_before, read_running = part.before
+    if (part.found.sleeps and r.busy != busy_before) or (r.running and part.stores and not read_running):
+        return False
     before = _position(r)
     for call in part.calls:
-        if r.admit(call) is not call.answer:
+        answer = r.admit(call)
+        unwanted = call.answer is None and type(answer) is tuple and call.uid not in r.foresight.wanted
+        if answer is not call.answer and not unwanted:
             _rewind(r, before)
             return False
-    r.hold, r.busy, blocks, effects, wants_guesses = part.after
+    r.hold, busy, blocks, effects, wants_guesses = part.after
+    r.busy |= busy and bool(part.calls or part.obstacles or not busy_before)
     r.blocks, r.effects, r.wants_guesses = (
         r.blocks + blocks,
         r.effects + effects,
@@ -88,20 +105,7 @@ def _still_holds(r: RunReader, part: Part, values: dict[str, Any]) -> bool:
 
 def _position(r: RunReader) -> tuple[Any, ...]:
     counts = len(r.calls), len(r.obstacles), len(r.waits)
-    state = {
-        name: getattr(r, name)
-        for name in (
-            "unstarted",
-            "untaken",
-            "behind",
-            "behind_beside",
-            "hold",
-            "busy",
-            "blocks",
-            "effects",
-            "live",
-        )
-    }
+    state = {name: r.__dict__[name] for name in _POSITION}
     return counts, state, set(r.claimed), set(r.matched)
 
 
@@ -142,7 +146,7 @@ def _read(
         r.blocks,
         r.effects,
     )
-    start, outer = heap.snapshot(), heap.born
+    start, outer, busy = heap.snapshot(), heap.born, r.busy
     heap.born = {}
     own_reads: set[Any] = set()
 
@@ -191,6 +195,7 @@ def _read(
         r.obstacles[obstacles:],
         r.waits[waits:],
         stores,
+        (busy, r.running is not None),
         after,
     )
 

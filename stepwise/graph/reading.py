@@ -8,6 +8,7 @@ the real variables. A real call that the reading cannot account for holds everyt
 from __future__ import annotations
 
 import inspect
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -39,6 +40,10 @@ class Enough(OverBudget):
     """More calls are waiting than could start, so the rest can be found later."""
 
 
+class Overtaken(BaseException):
+    """The real run moved while the scout was reading ahead, so the reading is out of date."""
+
+
 class RunReader(Reader):
     def __init__(self, foresight: Foresight, table: Table, settings: Settings, seconds: float) -> None:
         super().__init__(seconds, settings)
@@ -50,9 +55,9 @@ class RunReader(Reader):
         self.unstarted = self.untaken = self.supersteps = 0
         self.limit: int | None = None
         self.stored: Any = None  # the last part read that stores into shared objects
-        self.wants_guesses = False
-        self.last_step = ""
-        self.last_site: Site | None = None
+        self.wants_guesses = self.fresh = False
+        self.moves: int | None = None  # where the real run was when a reading beside it began
+        self.last_step: tuple[str, Any] = "", None
         # The task being read.
         self.task: tuple[Any, ...] = ((), "", 0, None)
         self.graph = ""
@@ -61,6 +66,17 @@ class RunReader(Reader):
         self.matched: set[Any] = set()
         self.occurrences: Counter[Hashable] = Counter()
         self.unused: set[Hashable] = set()
+
+    def site_of_step(self, bound: Any) -> Site | None:
+        return self.site_of(getattr(bound, "func", None) or getattr(bound, "afunc", None))
+
+    def pause(self) -> None:
+        if self.moves is not None:
+            time.sleep(0)  # the real run and the calls in flight get the GIL first
+
+    def check_current(self) -> None:
+        if self.moves not in (None, self.table.arrivals):
+            raise Overtaken
 
     def likely(self, place: str) -> Any:
         if self.muted:

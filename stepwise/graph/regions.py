@@ -16,6 +16,7 @@ from langgraph.constants import END
 from stepwise.graph import tasks, walking
 from stepwise.graph.shapes import ANYWHERE, BRANCH, Route
 from stepwise.plan.ahead import meeting_point
+from stepwise.scout.findings import Findings
 from stepwise.scout.heap import same
 from stepwise.scout.values import MISSING, Raised, Unknown
 
@@ -117,7 +118,7 @@ def _maybe(walk: Walk, task: Task, round: int, why: Unknown, sent: dict[str, Any
             )
         ):
             result = tasks.read(walk, task, (walk.path, task.name, f"maybe {round}", None))
-            new = walk.write([task], old, [result.output])
+            new = walk.write(task.name, old, list(result.output.writes), Findings())
     except Raised:
         return {ANYWHERE}
     r.heap.merge([(None, start), (None, r.heap.snapshot())], why.needs)

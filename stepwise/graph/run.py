@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stepwise.calls import spans
@@ -39,11 +40,8 @@ class Run:
     def reading(self) -> bool:
         return self.scouting.awake
 
-    def waits_for(self, entry: Entry) -> bool:
-        return self.scouting.waits_for(entry)
-
-    def answered(self, entry: Entry) -> None:
-        self.scouting.answered(entry)
+    def answered(self, entry: Entry) -> Callable[[], None] | None:
+        return self.scouting.answered(entry)
 
     def fault(self, error: Exception) -> None:
         """A fault of ours costs this run its speed. In strict mode it is raised when the run ends."""

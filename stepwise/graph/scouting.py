@@ -1,21 +1,29 @@
-"""When the scout reads: at each tick, at an answer that something waits for, and at a call that it did not foresee.
+"""When the scout reads, and how much.
 
-Reading costs CPU that the real run shares, so it has a budget, and the scout rests where it finds nothing.
+    at a tick, a surprising call or an answer    the running steps, while the real run holds still
+    then, on the scout's own thread              all that lies ahead, starting calls as it goes
+
+All of it shares the GIL with the real run. So the thread waits until the real run does, gives way
+when the real run moves, has a budget of CPU time, and rests where there is nothing to find.
 """
 
 from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stepwise.calls.request import Effect
 from stepwise.calls.table import Entry
 from stepwise.graph import history
 from stepwise.graph.dependencies import Dependencies
-from stepwise.graph.foresight import Foresight, Outlook
+from stepwise.graph.foresight import Foresight
 from stepwise.graph.launching import Launcher
 from stepwise.graph.marker import Record
+from stepwise.graph.outlook import Outlook, due, waits_of_step
+from stepwise.graph.reading import Overtaken
 from stepwise.trace.model import Decision
 
 if TYPE_CHECKING:
@@ -23,22 +31,18 @@ if TYPE_CHECKING:
     from stepwise.graph.run import Run
     from stepwise.graph.step import Made, Step
 
-SHARE_OF_RUN = 0.03  # the budget grows by this much of the time that the run has taken
-TRIES = 3
+CALLS_PER_BUDGET = 10  # the budget is granted again for this many real calls
+HEAD_START_S = 0.004  # how long the real run may go on without waiting before the scout reads beside it
 
 
 class Scouting:
     def __init__(self, run: Run, record: Record) -> None:
         self.run, self.record, self.settings = run, record, run.settings
-        useful = (
-            self.settings.call_ahead
-            or self.settings.merge
-            or self.settings.early_steps
-            or self.settings.early_tools
-        )
-        self.off = self.settings.mode == "off" or not useful
-        self.awake = not self.off and not record.dormant(self.settings)
-        self.lock = threading.Lock()
+        settings = self.settings
+        useful = settings.call_ahead or settings.merge or settings.early_steps or settings.early_tools
+        self.off = settings.mode == "off" or not useful
+        self.awake = not self.off and not record.dormant(settings)
+        self.learning = settings.speculate or settings.mode == "observe"
         self.busy = False  # the real run has made a call or had an effect
         self.looked_ms = 0.0
         self.outlooks: list[Outlook] = []
@@ -46,132 +50,169 @@ class Scouting:
         self.dependencies = Dependencies(run)
         self.launcher = Launcher(run)
         self.calls: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._wake, self._real_run_waits = threading.Event(), threading.Event()
+        self._thread: threading.Thread | None = None
+        self._cause: Any = None  # why a reading is owed, if one is
+        self._preview = False
         self._spent_s = 0.0
-        self._idle: tuple[Level, int] | None = None
+        self._idle_until = -2
         self._keys: set[bytes | None] = set()
         self._fruitful = False
-        self._seen_up_to = -1.0
 
     def give_up(self) -> None:
         self.off, self.awake, self.outlooks = True, False, []
+        self._wake.set()
+        self._real_run_waits.set()
 
     # What the real run reports
 
     def wanted(self, level: Level) -> bool:
         """Whether to read at this tick."""
-        self.outlooks = []
         if not self.awake and not self.off:
             self.awake = any(step.name not in self.record.calls for step in level.steps.values())
-        return self.awake and not (self._idle and self._idle[0] is level and level.loop.step < self._idle[1])
+        return self.awake and not (level is self.run.root and level.loop.step < self._idle_until)
 
     def arrived(self, made: Made, *, expected: bool) -> bool:
         """Note a real call, and say whether to read on from it."""
         request, step = made.request, made.step
         self.busy |= request is not step.whole
-        self._idle = None
-        repeated = request.spoilt_by and made.request.key in self._keys
+        self._idle_until = -2
+        repeated = request.spoilt_by and request.key in self._keys
         self._keys.add(request.key if request.spoilt_by else None)
         self._fruitful |= not made.own
         self.dependencies.made.append(made)
         if not self.awake and not self.off and (repeated or len(step.made) > self.record.calls[step.name]):
             self.awake = True
+        if expected and not made.entry.ended:
+            self._real_run_waits.set()
         return self.awake and not expected
 
     def finished(self, step: Step, effect: Effect) -> None:
-        self.busy |= effect == Effect.WORLD and step.verdict is not None
-        self.busy |= step.verdict is None and step.span is not None
+        self.busy |= effect == Effect.WORLD and step.span is not None
         self.calls[step.name] = max(self.calls.get(step.name, 0), len(step.made))
-        if step.verdict and not step.failed:
+        if self.learning and step.verdict and not step.failed:
             history.of(self.settings).record(step)
-        self.dependencies.steps[step.uid] = step.span
+        if step.level.running and self.awake and not self._resting():
+            self._owe(step)  # its siblings may take long
 
-    def waits_for(self, entry: Entry) -> bool:
-        if entry.error is not None:
-            for made in self.dependencies.made[-256:]:
-                if made.entry is entry:
-                    made.step.verdict = None  # until it is read again, down its error path
-            return self.awake
-        if not entry.ended:
-            return self.awake and self.settings.early_tools and self.settings.mode == "on"
-        return self.awake and (
-            not self.outlooks or any(o.waits_for(entry) or o.unstarted() for o in self.outlooks)
-        )
-
-    def answered(self, entry: Entry) -> None:
-        if not entry.ended:
-            self._guarded(self._preview)
-        elif entry.error is not None or not self.outlooks or any(o.waits_for(entry) for o in self.outlooks):
-            self._guarded(self._read, entry)
-        else:
-            self._guarded(self._start_more)
-
-    def look(self, cause: Step | Made) -> None:
-        self._guarded(self._read, cause)
+    def look(self, level: Level, cause: Step | Made | Entry) -> None:
+        """Read the running steps of a loop. The real run waits for this."""
+        self._real_run_waits.clear()
+        self.run.table.arrivals += 1
+        changed = self._guarded(partial(self._read_running, level, cause))
+        if changed or not self._resting():
+            self._owe(cause)
+        if getattr(cause, "entry", None):
+            self._real_run_waits.set()
         self.looked_ms = self.run.recorder.now()
+
+    def answered(self, entry: Entry) -> Callable[[], None] | None:
+        """A call has ended or grown. Gives the reading that must come before its answer is delivered, if any."""
+        step: Step | None = entry.taker
+        if step and entry.error is not None:
+            step.verdict = None  # until it is read again, down its error path
+        if not self.awake:
+            return None
+        if not entry.ended:
+            self._preview = self.settings.early_tools and self.settings.mode == "on"
+            self._owe(self._cause)
+            return None
+        calls = [call for found in (step and step.verdict) or () for call in found.calls]
+        if step and (
+            entry.error is not None or due(calls, waits_of_step(step.verdict or [], learning=self.learning))
+        ):
+            return partial(self.look, step.level, entry)
+        ends_step = (
+            step and step.level.running == 1 and all(call.entry and call.entry.ended for call in calls)
+        )
+        if not ends_step and (
+            not self.outlooks or any(outlook.due() or outlook.cut_short for outlook in self.outlooks)
+        ):
+            self._owe(entry)
+        elif self.outlooks and self.outlooks[0].unstarted():
+            self._owe(self._cause)  # room has come free
+        return None
+
+    def _resting(self) -> bool:
+        outlooks = self.outlooks
+        return bool(outlooks) and outlooks[0].complete and all(call.entry for call in outlooks[0].calls)
+
+    def _owe(self, cause: Any) -> None:
+        if not (isinstance(cause, Entry) and self._cause):
+            self._cause = cause
+        if self._thread is None and self.awake:
+            self._thread = threading.Thread(target=self._serve, name="stepwise scout", daemon=True)
+            self._thread.start()
+        self._wake.set()
 
     # Reading
 
-    def _guarded(self, work: Any, *args: Any) -> None:
-        with self.lock:
-            began, arrivals = time.thread_time(), self.run.table.arrivals
+    def _serve(self) -> None:
+        while self._wake.wait() and not self.off:
+            self._real_run_waits.wait(HEAD_START_S)
+            self._wake.clear()
+            self._guarded(self._read_ahead)
+
+    def _guarded(self, work: Callable[[], bool]) -> bool:
+        with self._lock:
+            began, arrivals, result = time.thread_time(), self.run.table.arrivals, False
             try:
-                if self.awake and self.run.root.running:
-                    work(*args)
+                result = self.awake and work()
+            except Overtaken:
+                self._wake.set()
             except Exception as error:
                 if arrivals == self.run.table.arrivals:  # else it read what the real run was changing
                     self.run.fault(error)
+                self._wake.set()
             self._spent_s += time.thread_time() - began
             self.run.recorder.trace.scout_ms = self._spent_s * 1000
-            if self.awake and self._allowance() <= 0:
+            if self.awake and self._deadline() <= time.thread_time():
                 self.give_up()
-                fix = "stepwise.wrap(graph, scout_budget_ms=1000)"
+                fix = f"stepwise.wrap(graph, scout_budget_ms={self.settings.scout_budget_ms * 4:g})"
                 self.run.recorder.decide(
                     Decision("budget", False, "", "the scout used up its CPU time", None, fix)
                 )
+        return result
 
-    def _allowance(self) -> float:
-        return (self.settings.scout_budget_ms + SHARE_OF_RUN * self.run.recorder.now()) / 1000 - self._spent_s
+    def _deadline(self) -> float:
+        grants = 1 + len(self.dependencies.made) / CALLS_PER_BUDGET
+        return time.thread_time() + grants * self.settings.scout_budget_ms / 1000 - self._spent_s
 
-    def _read(self, cause: Any) -> None:
-        if (
-            isinstance(cause, Entry)
-            and cause.error is None
-            and cause.work.end_ms < self._seen_up_to
-            and self.outlooks
-        ):
-            return self._start_more()  # answers that arrive together need one reading
-        table, deadline = self.run.table, time.thread_time() + self._allowance()
-        for _ in range(TRIES):
-            arrivals, ended, began = table.arrivals, set(table.flying), self.run.recorder.now()
-            self.outlooks = []
-            outlooks = [self.foresights[0].read(deadline)]
-            self.dependencies.note(outlooks[0], cause)
-            if not self.launcher.launch(outlooks[0], arrivals) or not self.run.root.running:
-                continue
-            if outlooks[0].doubtful and (self.settings.mode == "observe" or self.launcher.may_guess()):
-                outlooks.append(self.foresights[1].read(deadline))
-                self.dependencies.note(outlooks[1], cause)
-                self.launcher.launch(outlooks[1], arrivals)
-            self.outlooks, self._seen_up_to = (
-                outlooks,
-                min([began, *(e.work.end_ms for e in ended if e.ended)]),
+    def _read_running(self, level: Level, cause: Any) -> bool:
+        outlook = self.foresights[0].read_running(level, self._deadline())
+        self.dependencies.note(outlook, cause)
+        return outlook.fresh or bool(outlook.obstacles)
+
+    def _read_ahead(self) -> bool:
+        if not self.run.root.running:
+            return False  # the next tick will ask again
+        cause, launcher = self._cause, self.launcher
+        if self._preview:
+            launcher.launch(
+                Foresight(self.run, previewing=True).read_ahead(self._deadline(), launcher.launch)
             )
-            self._fruitful |= any(outlook.promising for outlook in outlooks)
-            quiet = not outlooks[0].calls and not table.entries and len(self.run.root.steps) == 1
-            self._idle = (self.run.root, outlooks[0].reached) if quiet else None
-            break
-        return None
-
-    def _start_more(self) -> None:
-        """Room has come free."""
-        if self.outlooks:
-            self.launcher.launch(self.outlooks[0], None)
-
-    def _preview(self) -> None:
-        """A stream has completed a tool call, so that tool's reads can start."""
-        arrivals = self.run.table.arrivals
-        outlook = Foresight(self.run, previewing=True).read(time.thread_time() + self._allowance())
-        self.launcher.launch(outlook, arrivals)
+            self._preview = False
+        if cause is None:
+            if self.outlooks and self.outlooks[0].moves == self.run.table.arrivals:
+                launcher.launch(self.outlooks[0])
+                return True
+            cause = self.run.root
+        outlooks: list[Outlook] = []
+        for foresight in self.foresights:
+            outlooks.append(foresight.read_ahead(self._deadline(), launcher.launch))
+            self.dependencies.note(outlooks[-1], cause)
+            launcher.launch(outlooks[-1])
+            self.outlooks = [*outlooks, *self.outlooks[len(outlooks) :]]
+            if not (self.learning and outlooks[0].doubtful):
+                break
+        self.outlooks, self._cause = outlooks, None if self._cause is cause else self._cause
+        self._fruitful |= launcher.promising
+        if not (outlooks[0].calls or self.run.table.entries) and len(self.run.root.steps) == 1:
+            self._idle_until = outlooks[0].reached
+        if any(outlook.due() for outlook in outlooks):  # answers came in meanwhile
+            self._owe(cause)
+        return True
 
     def close(self) -> None:
         if self.settings.mode == "off":
@@ -179,7 +220,5 @@ class Scouting:
         self.dependencies.close()
         self.launcher.close()
         history.of(self.settings).save()
-        self.record.note(
-            self.calls,
-            fruitful=self._fruitful or (self.settings.mode == "observe" and len(self.dependencies.made) > 1),
-        )
+        watching = self.settings.mode == "observe" and len(self.dependencies.made) > 1
+        self.record.note(self.calls, fruitful=self._fruitful or watching)

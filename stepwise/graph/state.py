@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from typing import Any
 
 from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages, message_chunk_to_message
@@ -39,6 +40,11 @@ def state_keys(specs: dict[str, Any]) -> dict[str, Any]:
         for key, spec in specs.items()
         if isinstance(spec, BaseChannel) and not key.startswith(internal)
     }
+
+
+def runs_users_code(spec: Any) -> bool:
+    reducer = getattr(spec, "operator", None) or getattr(spec, "reducer", None) or type(spec)
+    return not is_framework(getattr(reducer, "__module__", None) or "") or reducer is operator.iadd
 
 
 def reduced(r: Reader, spec: Any, old: Any, new: Any) -> Any:

@@ -45,7 +45,7 @@ class Made:
         self.uid: Hashable = None
 
     def look(self) -> None:
-        self.step.run.scouting.look(self)
+        self.step.run.scouting.look(self.step.level, self)
 
 
 class Step:
@@ -61,6 +61,8 @@ class Step:
         self.verdict: list[Findings] | None = None
         self.whole: Request | None = None
         self.made: list[Made] = []
+        self.surprises = 0
+        self.being_read = 0
         self.children: list[Level] = []
         self.pristine: Pristine = {}
         # Where the real code was at one of its calls, and what its objects held then.
@@ -80,13 +82,19 @@ class Step:
     def wants_frames(self) -> bool:
         return self.run.reading
 
-    def stamp(self) -> Any:
-        """Changes whenever the real run has moved within this step."""
+    def stamp(self, *, exact: bool) -> Any:
+        """Changes when the real run does something in this step that a reading may not have foreseen."""
+        calls = len(self.made) if exact else self.surprises
         inside = [
-            (c.ticks, c.running, c.outcome is None, [s.stamp() for s in list(c.steps.values())])
-            for c in self.children
+            (
+                child.ticks,
+                child.running,
+                child.outcome is None,
+                [s.stamp(exact=exact) for s in list(child.steps.values())],
+            )
+            for child in self.children
         ]
-        return id(self), len(self.made), self.finished, inside
+        return (id(self), calls, inside) if calls or inside else None
 
     # Running
 
@@ -179,7 +187,10 @@ class Step:
                 )
             if not again:
                 owner.made.append(made)
-        expected = call is not None and call.certain and not any(call.hold)
+            made.entry.taker = owner
+            expected = call is not None and call.certain and not any(call.hold)
+            owner.surprises += not expected
+            run.table.arrivals += not expected or owner.being_read > 0 or run.scouting.learning
         made.surprise = run.scouting.arrived(made, expected=expected or bool(again) or here.aside)
         if made.surprise:
             owner._note_frames(made, here)

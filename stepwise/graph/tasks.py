@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from langgraph._internal._constants import CONF, CONFIG_KEY_RUNTIME
 from langgraph.pregel._read import DEFAULT_BOUND
 
-from stepwise.graph import foresight, parts, state, walking, whole_steps
+from stepwise.graph import foresight, parts, walking, whole_steps
 from stepwise.graph.parts import ROOT
 from stepwise.graph.reading import RunReader
 from stepwise.graph.shapes import Output, Route, Router, output_of, route_of, written
@@ -53,7 +53,7 @@ def settled(r: RunReader, work: Callable[[], Any]) -> Any:
 
 def read(walk: Walk, task: Task, uid: tuple[Hashable, ...], values: dict[str, Any] | None = None) -> Result:
     r, real = walk.r, task.real
-    r.last_step, r.last_site = task.name, walk.site_of(task.name) if real else None
+    r.last_step = task.name, walk.nodes[task.name].bound
     if real and real.finished:
         if real.failed or not walk.shape(task.name).is_state:
             raise walk.stop("failed", "", task.name)
@@ -81,6 +81,8 @@ def _read(walk: Walk, task: Task, uid: tuple[Hashable, ...], values: dict[str, A
         raise walk.stop("failed", "", task.name)
     found: list[Findings] = []
     complete = False
+    if real:
+        real.being_read += 1
     try:
         output = _step(walk, task, uid, values, found)
         for index, router in enumerate(shape.routers):
@@ -95,7 +97,10 @@ def _read(walk: Walk, task: Task, uid: tuple[Hashable, ...], values: dict[str, A
         raise
     finally:
         if real:
-            _judge(r, real, found, complete=complete)
+            try:
+                _judge(r, real, found, complete=complete)
+            finally:
+                real.being_read -= 1
             _unreached(walk, real, found)
     if walk.is_gate(task.name):
         _hold(walk, task, "gate", "this step is a gate")
@@ -172,9 +177,8 @@ def _route(
     walk: Walk, router: Router, key: Any, values: dict[str, Any], output: Output, found: list[Findings]
 ) -> Route:
     r, spec = walk.r, router.spec
-    with r.using(found=Findings()):
-        values = settled(r, lambda: state.apply(r, walk.keys, values, output.writes))
-        found.append(r.found)
+    found.append(Findings())
+    values = walk.write(r.step, values, list(output.writes), found[-1])
 
     def digest(result: Any) -> Route:
         route, place = (
@@ -196,6 +200,7 @@ def _route(
 
 def _judge(r: RunReader, real: Step, found: list[Findings], *, complete: bool) -> None:
     """Give a running step its verdict, unless the real run has done something that the reading does not explain."""
+    r.check_current()
     calls = [call for part in found for call in part.calls]
     accounted = {call.entry for call in calls if call.made}
     strays = [
@@ -222,6 +227,3 @@ def _judge(r: RunReader, real: Step, found: list[Findings], *, complete: bool) -
             call.held = call.held if call.made else obstacle
     if not (r.foresight.guessing or r.foresight.previewing):
         real.verdict = found if complete and not astray else None
-    pending = frozenset(call.uid for call in calls if call.answer is None and call.certain)
-    if any(part.forked or part.gap or part.loose for part in found) or any(call.gap for call in calls):
-        r.waits.append(pending)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from langgraph._internal._constants import PUSH
-from langgraph.channels import EphemeralValue
-from langgraph.constants import END, START
+from langgraph.channels import EphemeralValue, LastValue
+from langgraph.constants import START
 
+from stepwise.calls.request import Effect
 from stepwise.graph import foresight, regions, state, tasks
 from stepwise.graph.reading import RunReader
 from stepwise.graph.shapes import ANYWHERE, Output, Route, Shape, shape_of
 from stepwise.scout.findings import Findings, Hold, Obstacle
-from stepwise.scout.values import MISSING, NOTHING, Needs, Raised
+from stepwise.scout.values import MISSING, NOTHING, Needs, Raised, Unknown
 
 if TYPE_CHECKING:
     from stepwise.graph.level import Level
@@ -50,6 +51,8 @@ class Walk:
     ) -> None:
         self.r, self.nodes, self.specs, self.path, self.signature = r, graph.nodes, specs, path, signature
         self.keys = state.state_keys(specs)
+        self.fleeting = {key for key, spec in self.keys.items() if type(spec) is EphemeralValue}
+        self.names = [name for name in self.nodes if name != START]
         self.values: dict[str, Any] = {}
         self.triggers = state.Triggers(self.nodes, specs)
         self.laps: Counter[str] = Counter()
@@ -61,6 +64,7 @@ class Walk:
         self.context: dict[str, Any] = {}
         self.is_async = False
         self.cached = False
+        self.progress: Callable[[], None] = lambda: None
         self.nested = bool(path)
         self._shapes: dict[str, Shape] = {}
 
@@ -75,18 +79,39 @@ class Walk:
         return Stop(obstacle)
 
     def site_of(self, step: str) -> Any:
-        bound = self.nodes[step].bound if step in self.nodes else None
-        return self.r.site_of(getattr(bound, "func", None) or getattr(bound, "afunc", None))
+        return self.r.site_of_step(self.nodes[step].bound if step in self.nodes else None)
+
+    def _inside(self) -> Any:
+        return self.r.using(
+            settings=self.settings, graph=self.signature, context=self.r.context | self.context
+        )
 
     def follow(self) -> dict[str, Any]:
         """Read on until the graph ends, and give its state then."""
-        r = self.r
-        with r.using(settings=self.settings, graph=self.signature, context=r.context | self.context):
+        with self._inside():
             for _ in range(HORIZON):
                 if not self.tasks:
                     return self.values
-                self._advance(self._superstep())
+                results = self._superstep()
+                self.progress()
+                self._advance(results)
             raise self.stop("horizon", "", self.tasks[0].name if self.tasks else "")
+
+    def judge(self) -> None:
+        """Read only the running steps, and the reducers that their writes will run."""
+        level = self.tasks[0].real.level if self.tasks and self.tasks[0].real else None
+        with self._inside():
+            try:
+                writes = [write for result in self._superstep() for write in result.output.writes]
+            except BaseException:
+                if level and any(map(state.runs_users_code, self.keys.values())):
+                    level.impure = Effect.WORLD
+                raise
+            own = [(k, v) for k, v in writes if k not in self.keys or state.runs_users_code(self.keys[k])]
+            found = Findings()
+            self.write(self.tasks[0].name, self.values, own, found)
+            if level:
+                level.impure = max(level.impure, found.gap)
 
     def _superstep(self) -> list[Result]:
         r, results = self.r, []
@@ -112,10 +137,12 @@ class Walk:
     def _advance(self, results: list[Result]) -> None:
         done, route = self.tasks, Route()
         self.laps.update({task.name for task in done if not task.real})
-        kept = {
-            key: value for key, value in self.values.items() if type(self.keys[key]) is not EphemeralValue
-        }
-        self.values = self.write(done, kept, [result.output for result in results])
+        kept = (
+            {k: v for k, v in self.values.items() if k not in self.fleeting} if self.fleeting else self.values
+        )
+        self.values = self.write(
+            done[0].name, kept, [w for result in results for w in result.output.writes], Findings()
+        )
         self.superstep += 1
         for result in results:
             route = route.plus(result.output.route)
@@ -127,8 +154,10 @@ class Walk:
             raise self.stop("not-understood", "a command goes to the parent graph", done[0].name)
         if not route.certain or ANYWHERE in route.names:
             route = regions.cross(self, done, route)
-        names = foresight.foreseen_targets(list(route.names), [name for name in self.nodes if name != START])
-        if not all([self.triggers.go_to(name) for name in names]) or route.targets - {END, *self.nodes}:
+        names = foresight.foreseen_targets(list(route.names), self.names)
+        if not all([self.triggers.go_to(name) for name in names]) or any(
+            name not in self.nodes for name, _ in route.sends
+        ):
             raise self.stop("not-understood", "a router names no step", done[0].name)
         if route.sends and self.triggers.deferred and not self.triggers.due:
             raise self.stop("not-understood", "deferred steps wait beside a Send", done[0].name)
@@ -143,18 +172,19 @@ class Walk:
         for task in self.tasks:
             self.check_before(task.name)
 
-    def write(self, done: list[Task], values: dict[str, Any], outputs: list[Output]) -> dict[str, Any]:
-        """Apply a superstep's writes. What its reducers do counts as done by the steps that wrote."""
-        r, found = self.r, Findings()
-        with r.using(found=found, step=done[0].name, site=None, home=None):
-            values = tasks.settled(
-                r, lambda: state.apply(r, self.keys, values, [w for o in outputs for w in o.writes])
-            )
+    def write(
+        self, step: str, values: dict[str, Any], writes: list[tuple[str, Any]], found: Findings
+    ) -> dict[str, Any]:
+        """The state after these writes. What its reducers do is noted in `found`."""
+        r = self.r
+        if all(
+            type(self.keys.get(k)) is LastValue and not (type(v) is Unknown and v.absent) for k, v in writes
+        ):
+            return values | dict(writes)
+        with r.using(found=found, step=step, site=None, home=None):
+            after: dict[str, Any] = tasks.settled(r, lambda: state.apply(r, self.keys, values, writes))
         r.obstacles += found.obstacles
-        for task in done if found.gap and not (r.foresight.guessing or r.foresight.previewing) else ():
-            if task.real:
-                task.real.level.impure = max(task.real.level.impure, found.gap)
-        return values
+        return after
 
     def check_before(self, name: str) -> None:
         if self.before == "*" or name in self.before:

@@ -70,6 +70,9 @@ def settings_of(model: Any) -> Any:
     ):
         raise Unkeyable("a method that was replaced")
     kept = {name: fields.get(name) for name in type(model).model_fields if name not in _NOT_SENT}
+    for name in ("client", "async_client"):  # ChatOpenAI's are parts of its root clients
+        if getattr(kept.get(name), "_client", None) is kept.get(f"root_{name}", kept):
+            del kept[name]
     return name_of(type(model)), {name: value for name, value in kept.items() if value is not None}
 
 

@@ -123,12 +123,10 @@ def _named(r: Reader, callee: Any, name: str, args: list[Any], kwargs: dict[str,
     cls = type(callee)
     if (result := r.declared(callee, name, args, kwargs)) is not MISSING:
         return result
-    # A user's decorator, or our own tap, may have copied a library function's name.
-    module = callee.__globals__.get("__name__", "") if cls is types.FunctionType else "builtins"
-    impostor = not is_framework(module) or (module.startswith("stepwise.") and hasattr(callee, "__wrapped__"))
-    if not impostor and (rule := knowledge.rule_for(name)):
-        if (result := rule(r, callee, args, kwargs)) is not knowledge.READ_SOURCE:
-            return result
+    if (rule := _rule(callee, name)) and (
+        result := rule(r, callee, args, kwargs)
+    ) is not knowledge.READ_SOURCE:
+        return result
     if issubclass(cls, type):
         return objects.construct(r, callee, args, kwargs)
     if cls is functools._lru_cache_wrapper:
@@ -136,6 +134,16 @@ def _named(r: Reader, callee: Any, name: str, args: list[Any], kwargs: dict[str,
     if cls is not types.FunctionType:
         raise NotUnderstood(name)
     return read_function(r, callee, args, kwargs)
+
+
+def _rule(callee: Any, name: str) -> knowledge.Rule | None:
+    rule = knowledge.rule_for(name)
+    if rule and type(callee) is types.FunctionType:
+        # A user's decorator, or our own tap, may have copied a library function's name.
+        module = callee.__globals__.get("__name__", "")
+        if not is_framework(module) or (module.startswith("stepwise.") and hasattr(callee, "__wrapped__")):
+            return None
+    return rule
 
 
 def _cached(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import types
 from collections import defaultdict
+from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,6 +15,7 @@ from stepwise.scout.kinds import CONTAINERS, DICTS, SCALARS, VIEWS, builds_plain
 from stepwise.scout.values import (
     MAX_ITEMS,
     MAX_TEXT,
+    MISSING,
     NOTHING,
     Needs,
     NotUnderstood,
@@ -62,6 +65,8 @@ class Walk:
     With `carry`, the receiver only holds on to objects with behaviour, so they pass unexamined.
     """
 
+    checks_text = True
+
     def __init__(self, heap: Heap, *, carry: bool = False) -> None:
         self.heap = heap
         self.carry = carry
@@ -80,18 +85,33 @@ class Walk:
     def visit(self, value: Any, depth: int) -> Any:
         cls = type(value)
         if cls in SCALARS:
-            if cls is str or cls is bytes:
-                check_size(len(value), MAX_TEXT)
+            self.each((value,), depth)
             return value
         if cls is Unknown:
             return self.unknown(value)
-        if id(value) not in self.seen:
+        at = id(value)
+        if at not in self.seen:
             if depth > MAX_DEPTH:
                 raise OverBudget(f"a value is nested more than {MAX_DEPTH} deep")
-            self.seen[id(value)] = value
-            result = self.seen[id(value)] = self.compound(value, cls, depth + 1)
+            self.seen[at] = self.originals[at] = value
+            result = self.seen[at] = (self.container if cls in CONTAINERS else self.compound)(
+                value, cls, depth + 1
+            )
             self.originals[id(result)] = value
-        return self.seen[id(value)]
+        return self.seen[at]
+
+    def each(self, elements: Any, depth: int) -> list[Any] | None:
+        """The elements under the overlay, or None if that changes none of them."""
+        after = None
+        for index, element in enumerate(elements):
+            cls = type(element)
+            if cls is str:
+                if len(element) > MAX_TEXT and self.checks_text:
+                    check_size(len(element), MAX_TEXT)
+            elif cls not in SCALARS and (now := self.visit(element, depth)) is not element:
+                after = after or list(elements)
+                after[index] = now
+        return after
 
     def unknown(self, value: Unknown) -> Any:
         if not (value.plain or self.carry):
@@ -100,17 +120,15 @@ class Walk:
         return value
 
     def compound(self, value: Any, cls: Any, depth: int) -> Any:
-        if cls in CONTAINERS or cls in VIEWS or cls is frozenset or (issubclass(cls, tuple) and is_data(cls)):
+        form = _form_of(cls)
+        if form == "sequence":
             return self.container(value, cls, depth)
-        if is_atom(cls) or (issubclass(cls, (str, int, float, slice, BaseException)) and is_data(cls)):
-            return value
-        if not issubclass(cls, (Own, dict, list)) and is_data(cls):
-            if (fields := attributes_of(value)) is not None and not _has_slots(cls):
-                now = self.visit(fields, depth)
-                return value if now is fields or type(now) is Unknown else rebuilt(value, now)
-            if fields is None and id(value) in self.heap.born:
-                return self.unknown(Unknown(cls))
-        return self.foreign(value, cls)
+        if form == "instance":
+            now = self.visit(fields := value.__dict__, depth)
+            return value if now is fields or type(now) is Unknown else rebuilt(value, now)
+        if form == "slots" and id(value) in self.heap.born:
+            return self.unknown(Unknown(cls))
+        return value if form == "atom" else self.foreign(value, cls)
 
     def foreign(self, value: Any, cls: type) -> Any:
         if self.carry and not issubclass(cls, Own):
@@ -127,20 +145,18 @@ class Walk:
         content = self.heap.read(value)
         if type(content) is Unknown:
             return self.unknown(content)
+        if not content:
+            return content
         self.size += len(content)
         check_size(self.size, MAX_ITEMS)
         if cls in DICTS:
-            pairs = [(self.visit(k, depth), self.visit(v, depth)) for k, v in list(content.items())]
-            if cls is defaultdict:
-                self.visit(content.default_factory, depth)
-            if all(v is content.get(k) for k, v in pairs):
+            pairs = content.copy()  # the real run may be changing it
+            self.each([*pairs, content.default_factory] if cls is defaultdict else pairs, depth)
+            if (after := self.each(pairs.values(), depth)) is None:
                 return content
-            twin = content.copy()
-            dict.update(twin, pairs)
-            return twin
-        before = list(content)
-        after = [self.visit(element, depth) for element in before]
-        if all(a is b for a, b in zip(before, after, strict=True)):
+            dict.update(pairs, list(zip(pairs, after, strict=True)))
+            return pairs
+        if (after := self.each(list(content), depth)) is None:
             return content
         if cls in VIEWS:
             raise NotUnderstood("a view of a dict whose values have changed")
@@ -149,28 +165,43 @@ class Walk:
     def adopt(self, result: Any, depth: int = 0) -> Any:
         """Take a library's result: what it made is the step's own, and our copies stand for their originals."""
         cls = type(result)
-        if cls in SCALARS or depth > 8:
+        if cls in SCALARS or depth > 4:
             return result
         if id(result) in self.originals:
             return self.originals[id(result)]
         if cls in CONTAINERS:
-            self.originals[id(result)] = self.heap.new(result)
-            self.heap.owned.discard(id(result))  # it may be cached, so it must not change in place
-            for element, _ in zip(result.values() if cls in DICTS else result, range(256), strict=False):
-                self.adopt(element, depth + 1)
-        elif not is_atom(cls) and is_data(cls) and (fields := attributes_of(result)) is not None:
-            self.adopt(fields, depth + 1)
+            self.originals[id(result)] = self.heap.objects[id(result)] = result
+            self.heap.born[id(result)] = (
+                self.heap.epoch
+            )  # but not owned: it may be cached, and must not change
+            for element in islice(result.values() if cls in DICTS else result, 256):
+                if type(element) not in SCALARS:
+                    self.adopt(element, depth + 1)
+        elif _form_of(cls) == "instance":
+            self.adopt(result.__dict__, depth + 2)
         return result
+
+
+class Waits(Walk):
+    """Only gathers the answers that a value waits for."""
+
+    def foreign(self, value: Any, cls: type) -> Any:
+        return value
 
 
 class Settle(Walk):
     """Frees a step's results from the overlay of the objects that the step made. The rest stay as they are."""
 
+    checks_text = False
+
     def unknown(self, value: Unknown) -> Any:
         fields = self.heap.overlay.get(id(value.fields), value.fields)
-        parts = self.visit((value.item, value.options), 0)
-        if fields is value.fields and parts[0] is value.item and parts[1] is value.options:
+        parts = (
+            self.each((value.item, value.options), 0) if value.options or value.item is not MISSING else None
+        )
+        if fields is value.fields and parts is None:
             return value
+        parts = parts or [value.item, value.options]
         return Unknown(
             value.kind,
             value.needs,
@@ -181,14 +212,13 @@ class Settle(Walk):
             absent=value.absent,
         )
 
-    def visit(self, value: Any, depth: int) -> Any:
-        if type(value) is tuple:  # ours are short-lived, so their ids prove nothing
-            return self.container(value, tuple, depth + 1) if len(value) < 1000 else value
-        return value if type(value) in SCALARS else super().visit(value, depth)
+    def container(self, value: Any, cls: Any, depth: int) -> Any:
+        ours = id(value) in self.heap.born or (issubclass(cls, tuple) and len(value) < 1000)
+        return super().container(value, cls, depth) if ours else value
 
     def compound(self, value: Any, cls: Any, depth: int) -> Any:
-        if cls in CONTAINERS:
-            return self.container(value, cls, depth) if id(value) in self.heap.born else value
+        if issubclass(cls, tuple):
+            return self.container(value, cls, depth)
         if issubclass(cls, Own) or (id(value) in self.heap.born and _has_slots(cls)):
             return Unknown(
                 None if issubclass(cls, Own) else cls, plain=False
@@ -204,6 +234,17 @@ class Settle(Walk):
             if type(now) is Unknown
             else rebuilt(value, now)
         )
+
+
+@lru_cache(maxsize=4096)
+def _form_of(cls: type) -> str:
+    if cls in VIEWS or cls is frozenset or (issubclass(cls, tuple) and is_data(cls)):
+        return "sequence"
+    if is_atom(cls) or (issubclass(cls, (str, int, float, slice, BaseException)) and is_data(cls)):
+        return "atom"
+    if issubclass(cls, (Own, dict, list)) or not is_data(cls):
+        return "foreign"
+    return "slots" if _has_slots(cls) or not cls.__dictoffset__ else "instance"
 
 
 def _has_slots(cls: type) -> bool:

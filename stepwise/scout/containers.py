@@ -168,6 +168,13 @@ def assign(r: Reader, container: Any, other: Any) -> None:
     r.heap.replace(container, content if type(content) is Unknown else content.copy())
 
 
+def append(r: Reader, sequence: Any, element: Any) -> None:
+    if type(content := r.store(sequence)) is Unknown:
+        blur(r, sequence, None, element)
+    else:
+        content.append(element)
+
+
 def extend(r: Reader, container: Any, iterable: Any) -> None:
     elements = iteration.items(r, iterable)
     if isinstance(elements, Unknown):

@@ -62,8 +62,8 @@ def _call(f: Frame, node: ast.Call) -> Any:
     callee = value_of(f, node.func)
     if callee is super and not node.args:
         return Super(f.load("__class__"), f.first_argument)
-    args = r.heap.read(_list(f, node.args)) if any(type(a) is ast.Starred for a in node.args) else None
-    args = [value_of(f, argument) for argument in node.args] if args is None else args
+    starred = ast.Starred in map(type, node.args)
+    args = r.heap.read(_list(f, node.args)) if starred else [value_of(f, argument) for argument in node.args]
     kwargs = _keywords(f, node.keywords) if node.keywords else {}
     locate(f, node)
     if type(args) is Unknown or type(kwargs) is Unknown:
@@ -106,6 +106,12 @@ def _list(f: Frame, nodes: list[ast.expr]) -> Any:
             r, made, value_of(f, node.value) if isinstance(node, ast.Starred) else (value_of(f, node),)
         )
     return made
+
+
+def _tuple(f: Frame, node: ast.Tuple) -> Any:
+    if any(type(element) is ast.Starred for element in node.elts):
+        return containers.build(f.reader, tuple, _list(f, node.elts))
+    return tuple([value_of(f, element) for element in node.elts])
 
 
 def _dict(f: Frame, node: ast.Dict) -> Any:
@@ -158,13 +164,15 @@ def _unary(f: Frame, node: ast.UnaryOp) -> Any:
 def _joined(f: Frame, node: ast.JoinedStr) -> Any:
     parts = [value_of(f, part) for part in node.values]
     if any(type(part) is Unknown for part in parts):
-        return Unknown(str, f.reader.needs(parts))
+        return Unknown(str, f.reader.needs(*parts))
     check_size(sum(map(len, parts)), MAX_TEXT)
     return "".join(parts)
 
 
 def _formatted(f: Frame, node: ast.FormattedValue) -> Any:
     value = value_of(f, node.value)
+    if type(value) in (str, int) and node.conversion == -1 and not node.format_spec:
+        return value if type(value) is str else f.reader.attempt(str, value)
     if node.conversion in _CONVERSIONS:
         value = operators.text(f.reader, value, _CONVERSIONS[node.conversion])
     return operators.text(f.reader, value, format, value_of(f, node.format_spec) if node.format_spec else "")
@@ -219,9 +227,10 @@ def _collect(f: Frame, node: ast.ListComp | ast.SetComp | ast.DictComp) -> Any:
         if isinstance(node, ast.DictComp):
             containers.set_item(r, made, value_of(inner, node.key), value_of(inner, node.value))
         else:
-            containers.change(r, made, "append", [value_of(inner, node.elt)], {})
+            containers.append(r, made, value_of(inner, node.elt))
 
-    _comprehend(f, node, value_of(f, node.generators[0].iter), emit)
+    with r.using(gathering=(*r.gathering, id(made))):
+        _comprehend(f, node, value_of(f, node.generators[0].iter), emit)
     return containers.build(r, set, made) if isinstance(node, ast.SetComp) else made
 
 
@@ -276,7 +285,7 @@ _EXPRESSIONS: dict[type, Callable[[Frame, Any], Any]] = dict.fromkeys(
     ast.Subscript: _subscript,
     ast.Slice: _slice,
     ast.List: lambda f, n: _list(f, n.elts),
-    ast.Tuple: lambda f, n: containers.build(f.reader, tuple, _list(f, n.elts)),
+    ast.Tuple: _tuple,
     ast.Set: lambda f, n: containers.build(f.reader, set, _list(f, n.elts)),
     ast.Dict: _dict,
     ast.BinOp: lambda f, n: operators.binary(

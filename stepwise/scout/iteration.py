@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
@@ -131,7 +132,8 @@ def items(r: Reader, iterable: Any) -> list[Any] | Unknown:
         item = MISSING if content.kind in DICTS else containers.element_of(content)
         return Unknown(list, content.needs, item=item)
     gathered = r.heap.new([])
-    for_each(r, iterable, lambda element: containers.change(r, gathered, "append", [element], {}))
+    with r.using(gathering=(*r.gathering, id(gathered), id(iterable.state) if type(iterable) is Lazy else 0)):
+        for_each(r, iterable, partial(containers.append, r, gathered))
     content = r.heap.read(gathered)
     return content if type(content) is Unknown else list(content)
 

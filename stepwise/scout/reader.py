@@ -21,12 +21,12 @@ from types import CellType
 from typing import Any
 
 from stepwise.calls.request import Effect, Request
-from stepwise.scout.concrete import Walk
+from stepwise.scout.concrete import Waits, Walk
 from stepwise.scout.findings import Findings, Hold, Limit, Obstacle, Site
 from stepwise.scout.frames import Frame, Live
 from stepwise.scout.heap import Heap, Snapshot, same
 from stepwise.scout.source import is_framework
-from stepwise.scout.values import MISSING, NOTHING, Needs, OverBudget, Pending, Raised, Unknown
+from stepwise.scout.values import MISSING, NOTHING, Needs, OverBudget, Raised, Unknown
 
 MAX_LAPS_TO_SETTLE = 5
 
@@ -41,6 +41,21 @@ class Jump(BaseException):
     def __init__(self, exit: Exit, value: Any = None) -> None:
         self.exit = exit
         self.value = value
+
+
+class _Using:
+    __slots__ = ("before", "state", "values")
+
+    def __init__(self, state: dict[str, Any], values: dict[str, Any]) -> None:
+        self.state, self.values = state, values
+
+    def __enter__(self) -> None:
+        state = self.state
+        self.before = {name: state[name] for name in self.values}
+        state.update(self.values)
+
+    def __exit__(self, *details: object) -> None:
+        self.state.update(self.before)
 
 
 class Reader:
@@ -60,6 +75,7 @@ class Reader:
         self.blocks = self.effects = 0
         self.behind = False  # the real run has something to wait for before this point
         self.behind_beside = False  # or will have, once it waits for the work that runs beside it
+        self.gathering: tuple[int, ...] = ()  # lists that loops fill and nothing reads until they end
         self.blind_stores = 0  # stores into values that are unknown
         self.found = Findings()
         self.step = ""
@@ -97,6 +113,9 @@ class Reader:
         return self.effect(
             "no-source", reason, fix="Define it in a file, and restart after editing that file."
         )
+
+    def pause(self) -> None:
+        """Called every so often, to let other threads run."""
 
     def unused_get(self) -> bool:
         """Whether an earlier reading found that the GET being made here is one whose body goes unused."""
@@ -198,8 +217,9 @@ class Reader:
 
     def spend(self, fuel: int = 1) -> None:
         self.fuel += fuel
-        if self.fuel > 64:
+        if self.fuel > 32:
             self.fuel = 0
+            self.pause()
             if time.thread_time() > self.deadline:
                 raise OverBudget("the scout used up its CPU time")
 
@@ -215,9 +235,8 @@ class Reader:
 
     def needs(self, *values: Any) -> Needs:
         """The answers that these values wait for."""
-        walk = Walk(self.heap, carry=True)
-        walk.foreign = lambda value, cls: value  # type: ignore[method-assign]
-        walk.visit(values, 0)
+        walk = Waits(self.heap, carry=True)
+        walk.each(values, 0)
         return walk.needs or NOTHING
 
     def native(
@@ -225,12 +244,11 @@ class Reader:
     ) -> Any:
         """Really call a pure function, or give an unknown `kind` if its arguments are not all known."""
         walk = Walk(self.heap)
-        try:
-            args, kwargs = walk.whole((tuple(args), kwargs))
-        except Pending as pending:
+        args, kwargs = walk.each(args, 0) or args, walk.visit(kwargs, 0) if kwargs else kwargs
+        if walk.needs is not None:
             self.risks += kind is not str
-            return Unknown(kind, pending.needs)
-        self.spend(walk.size // 8)
+            return Unknown(kind, walk.needs)
+        self.fuel += walk.size // 8
         return walk.adopt(self.attempt(function, *args, **kwargs))
 
     def attempt(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -242,14 +260,9 @@ class Reader:
         except Exception as error:
             raise Raised(error) from None
 
-    @contextmanager
-    def using(self, **values: Any) -> Iterator[None]:
-        before = {name: getattr(self, name) for name in values}
-        vars(self).update(values)
-        try:
-            yield
-        finally:
-            vars(self).update(before)
+    def using(self, **values: Any) -> _Using:
+        """Set these attributes for the length of a `with` block."""
+        return _Using(self.__dict__, values)
 
     @contextmanager
     def beside(self, owner: Hashable = None, calls: int | None = None) -> Iterator[None]:
@@ -371,7 +384,10 @@ class Reader:
             for _ in range(MAX_LAPS_TO_SETTLE):
                 before = self.heap.snapshot()
                 self.fork(why, [lambda: None, lap])
-                if all(self._settled(at, content, before) for at, content in self.heap.overlay.items()):
+                changed = [
+                    (at, now) for at, now in self.heap.overlay.items() if now is not before.overlay.get(at)
+                ]
+                if all(at in self.gathering or self._settled(at, now, before) for at, now in changed):
                     return
             self.effect("not-understood", "a loop here keeps changing what it works on")
         finally:

@@ -1,0 +1,66 @@
+"""What a pass of the scout found, and which answers would make another worth while."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from stepwise.scout.findings import Findings, Foreseen, Obstacle
+from stepwise.scout.values import Needs
+
+
+@dataclass
+class Outlook:
+    calls: list[Foreseen]
+    obstacles: list[Obstacle]
+    waits: list[Needs]  # each is a set of answers that some call, branch or route waits for
+    limit: int | None  # the smallest `max_concurrency` on the way
+    moves: int  # where the real run was
+    guessing: bool
+    previewing: bool
+    partial: bool = True  # the pass goes on
+    complete: bool = False  # it reached the end of the graph
+    cut_short: bool = False  # it found more calls than could start
+    doubtful: bool = False  # a pass that guesses could see further
+    fresh: bool = False  # some step had to be read anew
+    reached: int = 0  # the superstep at which it stopped
+
+    def unstarted(self) -> list[Foreseen]:
+        return [
+            call
+            for call in self.calls
+            if call.request.key and not (call.entry or call.made or call.held or call.request.declined)
+        ]
+
+    def due(self) -> set[Hashable]:
+        return due(self.calls, self.waits)
+
+
+def waits_of(calls: Iterable[Foreseen]) -> list[Needs]:
+    return [
+        needs
+        for call in calls
+        if not call.made
+        for needs in (call.needs, call.held and call.held.needs)
+        if needs
+    ]
+
+
+def waits_of_step(findings: list[Findings], *, learning: bool) -> list[Needs]:
+    """A running step is also read again when its last answer may rule out an effect, or show a branch's outcome."""
+    calls = [call for found in findings for call in found.calls]
+    effects = any(call.gap for call in calls) or any(found.gap for found in findings)
+    if (effects or learning) and any(found.forked for found in findings):
+        return [*waits_of(calls), frozenset(call.uid for call in calls if call.certain)]
+    return waits_of(calls)
+
+
+def due(calls: list[Foreseen], waits: list[Needs]) -> set[Hashable]:
+    """The answers that were pending when they were read, have arrived since, and complete some wait."""
+    arrived: set[Hashable] = set()
+    pending: set[Hashable] = set()
+    for call in calls:
+        if call.answer is None and call.certain:
+            ended = call.entry is not None and call.entry.ended
+            (arrived if ended and call.entry and call.entry.view else pending).add(call.uid)
+    return {uid for needs in waits if arrived and needs.isdisjoint(pending) for uid in needs & arrived}
