@@ -43,7 +43,7 @@ class Settings(BaseSettings):
     harmless: Names = ()
 
     max_calls_per_host: int = Field(32, ge=1)
-    scout_budget_ms: float = Field(250, gt=0)
+    scout_budget_ms: float = Field(500, gt=0)
     waste_share: float = Field(0.25, ge=0, le=1)
     waste_calls_per_run: int = Field(8, ge=0)
     waste_tokens_per_run: int = Field(100_000, ge=0)

@@ -46,5 +46,7 @@ class Request:
     preview: Callable[[list[Any]], Any] | None = (
         None  # what a stream already settles, if its last item added to that
     )
+    drop: Callable[[Any], Any] | None = None  # frees an early answer that nobody took
+    follow: Callable[[Span, Any, Callable[[], float]], None] | None = None  # goes on timing an open answer
     measure: Callable[[Span, Any], None] | None = None
     describe: Callable[[Any], dict[str, Any]] | None = None  # the content, for those who ask to store it

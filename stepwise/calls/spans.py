@@ -44,6 +44,8 @@ def end(here: Here, request: Request, span: Span, value: Any, error: BaseExcepti
         span.end_ms = span.got_ms
     span.status, span.error = outcome(error)
     span.retries -= bool(error and span.retries)  # failed attempts were counted, and none followed the last
+    if request.follow and error is None:
+        request.follow(span, value, run.recorder.now)
     if request.describe and here.step.settings.store_content:
         try:
             span.content = request.describe(value)

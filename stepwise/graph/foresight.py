@@ -45,6 +45,7 @@ class Foresight:
         self.parts: dict[Hashable, Part] = {}
         self.pending: dict[Hashable, Unknown] = {}
         self.verdicts: dict[int, Any] = {}
+        self.too_long: dict[Hashable, str] = {}
         self.wanted: set[Hashable] = set()
         self.last: Outlook | None = None
 
@@ -92,8 +93,11 @@ class Foresight:
         try:
             read()
             complete = True
-        except (walking.Stop, Raised):
+        except walking.Stop:
             pass
+        except Raised as raised:
+            reason = f"it is going to raise {type(raised.error).__name__}, as far as the scout can tell"
+            r.obstacles.append(Obstacle("raises", reason, r.last_step[0], r.site_of_step(r.last_step[1])))
         except Enough:
             cut_short = True
         except (OverBudget, RecursionError) as problem:
@@ -101,6 +105,8 @@ class Foresight:
                 str(problem) if isinstance(problem, OverBudget) else "calls are nested too deeply to read"
             )
             r.obstacles.append(Obstacle("budget", reason, r.last_step[0], r.site_of_step(r.last_step[1])))
+        finally:
+            self.run.scouting.uncharged_s += r.uncharged
         outlook = self._found(r)
         outlook.waits = list({*r.waits, *waits_of(r.calls)})
         held = any(

@@ -6,19 +6,21 @@ nothing before it has stored anything new. So a pass over many steps reads only 
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from stepwise.calls.request import Effect
-from stepwise.graph.reading import RunReader
+from stepwise.graph.reading import Enough, RunReader
 from stepwise.scout import calling, containers
 from stepwise.scout.concrete import Settle, attributes_of
 from stepwise.scout.findings import Findings, Foreseen, Hold, Obstacle
 from stepwise.scout.heap import EVERYTHING, same
-from stepwise.scout.values import MISSING, Needs, NotUnderstood, Raised
+from stepwise.scout.values import MISSING, Needs, NotUnderstood, OverBudget, Raised
 
 ROOT = "__root__"
+SHARE_FOR_A_STEP = 0.4
 _POSITION = ("unstarted", "untaken", "behind", "behind_beside", "hold", "busy", "blocks", "effects", "live")
 
 
@@ -54,7 +56,7 @@ def read(
 ) -> Part:
     """Read `run(state)`. `values` holds the state's keys, or the whole input under ROOT."""
     r.check_current()
-    stamp = r.running.stamp(exact=r.foresight.guessing) if r.running else None
+    stamp = r.running.stamp(exact=r.foresight.guessing or r.foresight.previewing) if r.running else None
     setting = (
         stamp or r.table.counts[Effect.MEMORY],
         r.hold,
@@ -66,7 +68,7 @@ def read(
     )
     part = None if r.muted else r.foresight.parts.get(key)
     if part is None or part.setting != setting or not _still_holds(r, part, values):
-        part, r.fresh = _read_twice(r, setting, values, mapper, run, digest), True
+        part, r.fresh = _read_within_limit(r, setting, values, mapper, run, digest), True
         if not r.muted:
             r.foresight.parts[key] = part
     for owner, content in part.stores:
@@ -116,6 +118,22 @@ def _rewind(r: RunReader, position: tuple[Any, ...]) -> None:
     vars(r).update(state)
 
 
+def _read_within_limit(r: RunReader, *arguments: Any) -> Part:
+    """One endless step must not use up the run's budget, so it gets a share, and only once."""
+    if reason := r.foresight.too_long.get(r.task[:2]):
+        raise OverBudget(reason)
+    deadline, uncharged = r.deadline, r.uncharged
+    r.deadline = min(deadline, time.thread_time() + r.settings.scout_budget_ms / 1000 * SHARE_FOR_A_STEP)
+    try:
+        return _read_twice(r, *arguments)
+    except OverBudget as problem:
+        if not isinstance(problem, Enough):
+            r.foresight.too_long[r.task[:2]] = str(problem)
+        raise
+    finally:
+        r.deadline = deadline + r.uncharged - uncharged
+
+
 def _read_twice(r: RunReader, *arguments: Any) -> Part:
     """Only the end of a reading shows which GETs go unused. They are effects, so it is read again with them."""
     before, heap, unused = _position(r), r.heap.snapshot(), set[Hashable]()
@@ -148,6 +166,7 @@ def _read(
     )
     start, outer, busy = heap.snapshot(), heap.born, r.busy
     heap.born = {}
+    r.peeked.clear()
     own_reads: set[Any] = set()
 
     def whole() -> Any:
@@ -168,10 +187,14 @@ def _read(
     try:
         with r.using(found=found, unused=unused, home=None, context=dict(r.context), **fresh):
             result = r.end_of(whole)
-        settle = Settle(heap)
+        settle, found.peeks = Settle(heap), bool(r.peeked)
         result = result if isinstance(result, Raised) else settle.visit(result, 0)
         changed = [
-            at for at, now in heap.overlay.items() if at not in heap.born and now is not start.overlay.get(at)
+            at
+            for at, now in heap.overlay.items()
+            if at not in heap.born
+            and now is not start.overlay.get(at)
+            and heap.watched.get(at) is not r.peeked
         ]
         stores = [(heap.objects[at], _settled(settle, heap.overlay[at])) for at in changed]
     except BaseException:

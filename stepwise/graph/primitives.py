@@ -198,7 +198,7 @@ def _coming(
         graph.cache is not None,
     )
     limit = own.get("recursion_limit") or config.get("recursion_limit", 25)
-    walk.superstep, walk.last_superstep = -1, limit if type(limit) is int else 0
+    walk.superstep, walk.last_superstep = -1, limit if isinstance(limit, int) else 0
     walk.before = kwargs.get("interrupt_before") or graph.interrupt_before_nodes
     walk.after = kwargs.get("interrupt_after") or graph.interrupt_after_nodes
     walk.settings = (

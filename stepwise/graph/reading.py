@@ -81,6 +81,7 @@ class RunReader(Reader):
     def likely(self, place: str) -> Any:
         if self.muted:
             return MISSING
+        self.found.forked = True
         likely = history.of(self.settings).likely(history.key_for(self.graph, self.task, place))
         self.wants_guesses |= likely is not MISSING
         return likely if self.foresight.guessing and not self.doubts else MISSING
@@ -207,8 +208,6 @@ class RunReader(Reader):
 
     def _resume(self, pristine: Any, variables: Any) -> None:
         heap = self.heap
-        if not self.found.obstacles:
-            return
         heap.snapshot()
         heap.overlay = {at: content for at, content in heap.overlay.items() if at in heap.born}
         heap.pristine, self.context["variables"] = pristine, variables

@@ -64,6 +64,9 @@ class Run:
                 await asyncio.wait(map(asyncio.wrap_future, waits), timeout=WAIT_FOR_CANCELLED_S)
             elif waits:
                 concurrent.futures.wait(waits, timeout=WAIT_FOR_CANCELLED_S)
+            for entry in self.table.early:
+                if entry.request.drop and entry.value is not None and not entry.takers:
+                    await io.call(entry.request.drop, entry.value)
         finally:
             try:
                 self._account()

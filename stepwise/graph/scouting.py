@@ -54,8 +54,9 @@ class Scouting:
         self._wake, self._real_run_waits = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
         self._cause: Any = None  # why a reading is owed, if one is
-        self._preview = False
-        self._spent_s = 0.0
+        self._previewer = Foresight(run, previewing=True)
+        self._previews = self._previewed = 0
+        self._spent_s = self.uncharged_s = 0.0
         self._idle_until = -2
         self._keys: set[bytes | None] = set()
         self._fruitful = False
@@ -115,7 +116,7 @@ class Scouting:
         if not self.awake:
             return None
         if not entry.ended:
-            self._preview = self.settings.early_tools and self.settings.mode == "on"
+            self._previews += self.settings.early_tools and self.settings.mode == "on"
             self._owe(self._cause)
             return None
         calls = [call for found in (step and step.verdict) or () for call in found.calls]
@@ -177,7 +178,12 @@ class Scouting:
 
     def _deadline(self) -> float:
         grants = 1 + len(self.dependencies.made) / CALLS_PER_BUDGET
-        return time.thread_time() + grants * self.settings.scout_budget_ms / 1000 - self._spent_s
+        return (
+            time.thread_time()
+            + grants * self.settings.scout_budget_ms / 1000
+            - self._spent_s
+            + self.uncharged_s
+        )
 
     def _read_running(self, level: Level, cause: Any) -> bool:
         outlook = self.foresights[0].read_running(level, self._deadline())
@@ -188,11 +194,9 @@ class Scouting:
         if not self.run.root.running:
             return False  # the next tick will ask again
         cause, launcher = self._cause, self.launcher
-        if self._preview:
-            launcher.launch(
-                Foresight(self.run, previewing=True).read_ahead(self._deadline(), launcher.launch)
-            )
-            self._preview = False
+        if (previews := self._previews) != self._previewed:
+            launcher.launch(self._previewer.read_ahead(self._deadline(), launcher.launch))
+            self._previewed = previews
         if cause is None:
             if self.outlooks and self.outlooks[0].moves == self.run.table.arrivals:
                 launcher.launch(self.outlooks[0])

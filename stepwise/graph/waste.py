@@ -50,7 +50,7 @@ class Guesses:
     def refuses(self, call: Foreseen) -> str | None:
         """Why this guess may not be sent. Each guess that is not taken yet counts as if it were wasted."""
         settings, open_guesses = self.settings, [entry for _, entry in self.sent_so_far if not entry.takers]
-        calls, tokens = len(open_guesses) + 1, sum(map(_tokens, open_guesses)) + call.request.tokens
+        calls, tokens = len(open_guesses) + 1, sum(map(_tokens, open_guesses)) + max(1, call.request.tokens)
         if calls > settings.waste_calls_per_run or tokens > settings.waste_tokens_per_run:
             return "this run's budget for guesses is spent"
         if (

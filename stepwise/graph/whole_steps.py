@@ -55,7 +55,7 @@ def read(
         with r.using(trusted=True, muted=True, hold=r.hold, busy=r.busy):
             part = reading()
         heard = part.found.emits > 1 and handlers.listed(r, runnables.config_of(r)["callbacks"])
-        if not (heard or part.found.stores or bound.func_accepts or r.muted):
+        if not (heard or part.found.stores or part.found.peeks or bound.func_accepts or r.muted):
             return _foresee(r, node, given, part, digest, found, busy=True)
         with r.using(trusted=True):
             part = reading()
@@ -63,7 +63,14 @@ def read(
         busy, behind, part = r.busy, r.behind, reading()
         seen = part.found
         does_more = (
-            seen.calls or seen.obstacles or seen.stores or seen.shows or seen.nested or seen.gap or seen.loose
+            seen.calls
+            or seen.peeks
+            or seen.obstacles
+            or seen.stores
+            or seen.shows
+            or seen.nested
+            or seen.gap
+            or seen.loose
         )
         if (
             function

@@ -97,7 +97,8 @@ def _sdk_client(client: Any) -> Any:
     names = (
         "api_key auth_token organization project _api_key_provider _azure_ad_token _azure_ad_token_provider"
     )
-    credentials = [getattr(client, name, None) for name in names.split()]
+    given = [getattr(client, name, None) for name in (*names.split(), "credentials")]
+    credentials = [value for value in given if ".resources." not in type(value).__module__]
     headers = {name: value for name, value in client._custom_headers.items() if isinstance(value, str)}
     return str(client.base_url), credentials, headers, dict(client._custom_query), client._client
 
@@ -187,9 +188,10 @@ def build(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any], kind: t
     if (found := _built.get(key)) is None:
         if len(_built) >= MAX_BUILT:
             _built.clear()
-        made = r.attempt(
-            make, *map(_own, real_args), **{name: _own(value) for name, value in real_kwargs.items()}
-        )
+        with r.once():
+            made = r.attempt(
+                make, *map(_own, real_args), **{name: _own(value) for name, value in real_kwargs.items()}
+            )
         found = _built[key] = made, make, values, r.context.get("loop")
     return found[0]
 

@@ -67,15 +67,19 @@ def stand_before(r: Reader, handlers: list[Any]) -> None:
         if id(handler) not in verdicts:
             verdicts[id(handler)] = _examine(r, handler)
         verdict = verdicts[id(handler)]
+        for owner, content in verdict.stores.values():
+            r.heap.objects[id(owner)], r.heap.overlay[id(owner)], r.heap.watched[id(owner)] = (
+                owner,
+                content,
+                r.peeked,
+            )
+            r.heap.owned.discard(id(owner))
         if verdict.effect or verdict.hold.hard:
-            r.hold, r.standing = r.hold.plus(verdict.hold), r.standing.plus(verdict.hold)
+            r.hold = r.hold.plus(verdict.hold)
             r.found.loose = max(r.found.loose, verdict.effect)
             r.found.obstacles += [
                 obstacle for obstacle in verdict.hold[:2] if obstacle and obstacle not in r.found.obstacles
             ]
-            for owner, content in verdict.stores.values():
-                r.heap.replace(owner, content)
-                r.heap.owned.discard(id(owner))
 
 
 def _examine(outer: Reader, handler: Any) -> Verdict:
@@ -99,6 +103,13 @@ def _examine(outer: Reader, handler: Any) -> Verdict:
                     r.found.obstacles[0].site if r.found.obstacles else r.site_of(method) if stops else None
                 )
     effect = Effect.WORLD if type(handler) is Unknown else r.found.gap
+    stores = {
+        at: (r.heap.objects[at], content) for at, content in r.heap.overlay.items() if at not in r.heap.born
+    }
+    if (
+        effect == Effect.MEMORY and stores and not r.blind_stores
+    ):  # it only records, and `r.peeked` shows who looks at its records
+        effect = Effect.NONE
     what = "could stop or change a call" if stops else "has effects"
     fix = f'stepwise.wrap(graph, harmless=["{name_of(cls)}"])  # if it only records'
     obstacle = Obstacle("handler", f"the callback handler {cls.__name__} {what}", outer.step, site, fix)
@@ -108,9 +119,6 @@ def _examine(outer: Reader, handler: Any) -> Verdict:
             for applies in (stops, effect == Effect.WORLD, effect == Effect.MEMORY)
         )
     )
-    stores = {
-        at: (r.heap.objects[at], content) for at, content in r.heap.overlay.items() if at not in r.heap.born
-    }
     return Verdict(handler, hold, effect, stores)
 
 

@@ -18,6 +18,7 @@ from stepwise.scout.concrete import attributes_of
 from stepwise.scout.findings import Findings
 from stepwise.scout.kinds import unknown_of
 from stepwise.scout.reader import Reader
+from stepwise.scout.source import returns_nothing
 from stepwise.scout.values import HARMLESS, Awaitable, NotUnderstood, Pending, Unknown
 from stepwise.trace.model import Kind
 
@@ -98,10 +99,13 @@ def declared_call(
     """Skip harmless code. Foresee a read-only call whole, unless handlers must hear of what it does inside."""
     if declared == "harmless":
         r.found.slow = r.found.shows = r.behind = True
-        return Unknown(fields=HARMLESS)
+        return None if returns_nothing(callee[2]) else Unknown(fields=HARMLESS)
+    r.peeked.clear()
     if handlers.listed(r, runnables.config_of(r).get("callbacks")) and trial(r, read).emits:
         with r.using(trusted=True):
             return read()
+    if r.peeked:
+        r.touch_memory()
     kind, name, target = callee
     hint = getattr(target, "__annotations__", {}).get("return") if inspect.isfunction(target) else None
     pending = partial(unknown_of, hint)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -49,17 +50,16 @@ def _describe(resource: Any, kwargs: dict[str, Any]) -> Request:
         resource.__module__.partition(".")[0],
     )
     request.measure = _measure
+    if kwargs.get("stream") is True:  # the open stream itself is the answer, and goes to one caller
+        request.copy, request.view = lambda stream: stream, lambda stream: Unknown()
+        request.follow, request.drop = _follow, lambda stream: stream.close()
     return request
 
 
 def _key(resource: Any, method: Any, kwargs: dict[str, Any], tenant: str | None) -> bytes | None:
-    """None where the caller gets a live stream or response, or an instance of a schema with behaviour."""
+    """None where the caller gets a raw response, or an instance of a schema with behaviour."""
     headers, schema = kwargs.get("extra_headers") or {}, chat_models.schema_of(kwargs)
-    if (
-        kwargs.get("stream") is True
-        or "X-Stainless-Raw-Response" in headers
-        or (schema and not builds_plainly(schema))
-    ):
+    if "X-Stainless-Raw-Response" in headers or (schema and not builds_plainly(schema)):
         return None
     return key_or_none(resource, method.__qualname__, kwargs, schema and id(schema), tenant)
 
@@ -94,7 +94,7 @@ def _foresee(is_async: bool, r: Reader, method: Any, args: list[Any], kwargs: di
             )
         else:
             request.key, needs = _key(resource, method, given, tenant), frozenset()
-            if request.key is None and given.get("stream") is not True:
+            if request.key is None:
                 r.effect("unlisted", "the client or the schema holds code that must not run early")
         if acting := chat_models.acts(given):
             r.effect("stateful-request", f"the request names {acting}, so sending it is a side effect")
@@ -118,6 +118,20 @@ def _pending(needs: Needs) -> Unknown:
     return Unknown(None, needs)
 
 
+def _follow(span: Span, stream: Any, now: Callable[[], float]) -> None:
+    """A stream's call lasts until its last event, which comes after `create` has returned."""
+    if (events := getattr(stream, "_iterator", None)) is None:
+        return
+
+    def note(event: Any) -> Any:
+        span.end_ms = span.got_ms = now()
+        span.first_token_ms = span.first_token_ms or span.end_ms - span.start_ms
+        _measure(span, getattr(event, "response", None) or getattr(event, "message", None) or event)
+        return event
+
+    stream._iterator = (note(e) async for e in events) if hasattr(events, "__aiter__") else map(note, events)
+
+
 def _measure(span: Span, value: Any) -> None:
     if not hasattr(type(value), "model_fields") or (usage := getattr(value, "usage", None)) is None:
         return
@@ -125,11 +139,11 @@ def _measure(span: Span, value: Any) -> None:
     details = get("prompt_tokens_details", None) or get("input_tokens_details", None)
     read, written = get("cache_read_input_tokens", None), get("cache_creation_input_tokens", None)
     # Anthropic leaves what was read from its cache, or written to it, out of `input_tokens`.
-    span.input_tokens = (
-        (get("prompt_tokens", None) or get("input_tokens", None) or 0) + (read or 0) + (written or 0)
-    )
+    sent = (get("prompt_tokens", None) or get("input_tokens", None) or 0) + (read or 0) + (written or 0)
+    span.input_tokens = sent or span.input_tokens
     span.output_tokens = get("completion_tokens", None) or get("output_tokens", None) or 0
-    span.cached_tokens = getattr(details, "cached_tokens", read)
+    if (cached := getattr(details, "cached_tokens", read)) is not None:
+        span.cached_tokens = cached
 
 
 def _part(r: Reader, getter: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

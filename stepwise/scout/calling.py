@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -166,13 +167,17 @@ def read_function(r: Reader, function: types.FunctionType, args: list[Any], kwar
     if code.co_qualname.partition(".")[0] in knowledge.TRANSPARENT.get(module, ()) and hasattr(
         function, "__wrapped__"
     ):
-        return call(r, function.__wrapped__, args, kwargs)
+        accepted = inspect.signature(function.__wrapped__).parameters
+        added = {"config", "langsmith_extra"} - set(accepted)  # a tracing decorator's own parameters
+        return call(r, function.__wrapped__, args, {k: v for k, v in kwargs.items() if k not in added})
     if is_standard(module):
         return _standard_decorator(r, function, args, kwargs)
     foreign = not is_framework(module) and not r.is_users(module, code.co_filename)
     if foreign and (r.trusted or module.partition(".")[0] in r.lost):
         raise NotUnderstood(f"{module}.{code.co_qualname}")
-    if (node := node_of(code)) is None:
+    with r.once():
+        node = node_of(code)
+    if node is None:
         r.use(args, kwargs)
         return r.no_source(function)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))

@@ -134,7 +134,7 @@ def set_item(r: Reader, container: Any, key: Any, value: Any) -> None:
     if cls is Unknown and container.options:
         r.each(container, lambda option: set_item(r, option, key, value))
     elif cls is Unknown and container.kind in (None, *CONTAINERS) and container.plain:
-        r.store_blindly()
+        r.store_blindly(container)
     elif cls not in CONTAINERS:
         method = "__delitem__" if value is MISSING else "__setitem__"
         calling.call(r, attributes.get(r, container, method), [key] if value is MISSING else [key, value], {})

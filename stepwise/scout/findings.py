@@ -98,6 +98,7 @@ class Findings:
     shows: bool = False  # it prints, logs, or uses the clock or the run's config
     nested: bool = False  # it runs a graph
     subgraphs: list[Any] = field(default_factory=list)  # the real run's, that it was matched with
+    peeks: bool = False  # it looks at what a handler records, which changes at every event
     forked: bool = False
     emits: int = 0  # how many things it runs that report to callbacks, itself included if it is a step
     unread: list[Foreseen] = field(default_factory=list)  # HTTP reads whose body is not used, so far

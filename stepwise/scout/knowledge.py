@@ -91,7 +91,7 @@ def effects(*names: str, reason: str) -> None:
 def data_method(receiver: Unknown, name: str, r: Reader, /, *args: Any, **kwargs: Any) -> Any:
     """A method of data whose type is unknown."""
     if name in _CHANGING:
-        r.store_blindly()
+        r.store_blindly(receiver)
     elif not all(map(r.heap.is_plain, [*args, *kwargs.values()])):
         raise NotUnderstood(f"{name}() on a value of unknown type")
     textual = lookup(str, name) is not MISSING and name not in ("index", "format")

@@ -65,13 +65,14 @@ class Reader:
         self.settings = settings
         self.heap = Heap()
         self.deadline = time.thread_time() + seconds
+        self.uncharged = 0.0
+        self.peeked: set[Any] = set()  # not empty if the code looked at what a handler records
         self.fuel = 0
         self.frames: list[Frame] = []
         self.cleanups: list[Callable[[], Any]] = []
         self.handling: list[Any] = []  # the exceptions being handled
         self.doubts: list[Obstacle] = []
         self.hold = Hold()
-        self.standing = Hold()  # the part of it that the real run never gets past
         self.blocks = self.effects = 0
         self.behind = False  # the real run has something to wait for before this point
         self.behind_beside = False  # or will have, once it waits for the work that runs beside it
@@ -189,10 +190,21 @@ class Reader:
             self.touch_memory()
         return self.heap.write(container)
 
-    def store_blindly(self) -> None:
-        """A store into an unknown value, which may be anybody's."""
+    def store_blindly(self, target: Unknown) -> None:
+        """A store into an unknown value, which may be anybody's unless it is part of this step's own answer."""
         self.blind_stores += 1
-        self.touch_memory()
+        if not target.needs or not target.needs <= {call.uid for call in self.found.calls}:
+            self.touch_memory()
+
+    @contextmanager
+    def once(self) -> Iterator[None]:
+        """Work whose result is kept for the whole process, and so is not charged to this run."""
+        began = time.thread_time()
+        try:
+            yield
+        finally:
+            self.deadline += (spent := time.thread_time() - began)
+            self.uncharged += spent
 
     def touch_memory(self) -> None:
         if not self.trusted:

@@ -13,7 +13,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType
+from types import CodeType, FunctionType
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 MAX_SOURCE_LINES = 30_000
@@ -118,13 +118,21 @@ def _covers(node: ast.expr, spans: list[tuple[tuple[int, int], tuple[int, int]]]
     return any(span == (start, end) for span in spans) or len(inside) == len(spans)
 
 
-@lru_cache(maxsize=8192)
-def is_generator(node: Function) -> bool:
+def _own_nodes(node: Function) -> Iterator[ast.AST]:
     pending: list[ast.AST] = list(node.body) if isinstance(node.body, list) else [node.body]
     while pending:
-        child = pending.pop()
-        if isinstance(child, ast.Yield | ast.YieldFrom):
-            return True
+        yield (child := pending.pop())
         if not isinstance(child, Function):
             pending.extend(ast.iter_child_nodes(child))
-    return False
+
+
+@lru_cache(maxsize=8192)
+def is_generator(node: Function) -> bool:
+    return any(isinstance(child, ast.Yield | ast.YieldFrom) for child in _own_nodes(node))
+
+
+def returns_nothing(function: object) -> bool:
+    node = node_of(function.__code__) if isinstance(function, FunctionType) else None
+    if node is None or isinstance(node, ast.Lambda) or is_generator(node):
+        return False
+    return not any(isinstance(child, ast.Return) and child.value for child in _own_nodes(node))

@@ -20,9 +20,10 @@ from stepwise.scout import (
     matching,
     operators,
 )
+from stepwise.scout.concrete import Waits
 from stepwise.scout.frames import Frame
 from stepwise.scout.reader import Exit, Jump, Reader
-from stepwise.scout.values import MISSING, NotUnderstood, Raised, Unknown
+from stepwise.scout.values import MISSING, NOTHING, NotUnderstood, Raised, Unknown
 
 
 def run_block(f: Frame, body: list[ast.stmt]) -> None:
@@ -61,7 +62,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
         ):
             assign(f, part.value if isinstance(part, ast.Starred) else part, element)
         return
-    if f.live and type(value) is Unknown and not value.needs and target.lineno < f.live.line:
+    if f.live and target.lineno < f.live.line and _never_known(r, value):
         value = _real_value(f, target, value)
     if isinstance(target, ast.Name):
         f.store(target.id, value)
@@ -69,7 +70,14 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
         _place(f, target)[1](value)
 
 
-def _real_value(f: Frame, target: ast.expr, unknown: Unknown) -> Any:
+def _never_known(r: Reader, value: Any) -> bool:
+    """It has unknown parts, and no answer will fill them in."""
+    walk = Waits(r.heap, carry=True)
+    walk.visit(value, 0)
+    return walk.needs == NOTHING
+
+
+def _real_value(f: Frame, target: ast.expr, unknown: Any) -> Any:
     """What the real run, which is already past this assignment, has there now."""
     assert f.live
     probe = Frame(Reader(0.01), f.namespace, f.file, f.cells)

@@ -75,7 +75,7 @@ def a_batch(items):
 
 
 def a_pool_map(items):
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(4) as pool:
         return list(pool.map(ask, [f"item {item}" for item in items]))
 
 

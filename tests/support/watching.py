@@ -41,6 +41,8 @@ def comparable(value):
         return [type(value).__name__, [comparable(getattr(value, f.name)) for f in dataclasses.fields(value)]]
     if isinstance(value, Mapping):
         return {comparable(key): comparable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and value and type(value[0]).__name__ == "Interrupt":
+        return sorted(map(comparable, value), key=repr)  # parallel steps pause in either order
     if isinstance(value, list | tuple):
         return [comparable(item) for item in value]
     if isinstance(value, int | float | None):

@@ -145,7 +145,7 @@ def _method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -
 def _stand_in(r: Reader, unknown: Unknown, name: str) -> Any:
     """A container with this unknown content. The real one may be shared, so a change to it is a store."""
     if name in containers.CHANGES or name in ("update", "extend", "sort", "setdefault"):
-        r.store_blindly()
+        r.store_blindly(unknown)
     made = r.heap.new(unknown.kind() if unknown.kind in CONTAINERS else {})
     r.heap.replace(made, unknown)
     return made
