@@ -27,8 +27,9 @@ class Asking:
     async def _arrive(self) -> Arrival:
         arrival = self.arrival = self.here.step.arrive(self.request, self.span, self.here)
         try:
-            if arrival.surprise:
-                await self.io.compute(arrival.look)
+            if reading := arrival.reading:
+                arrival.reading = None
+                await self.io.compute(reading)
             if arrival.own:
                 await self._make_room()
         except BaseException as error:

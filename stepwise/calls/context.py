@@ -61,9 +61,7 @@ class Step(Protocol):
 class Arrival(Protocol):
     entry: Entry
     own: bool
-    surprise: bool  # the scout should read on from the real values
-
-    def look(self) -> None: ...
+    reading: Callable[[], None] | None  # the scout reads on from the real values, before the call goes
 
 
 class Here(NamedTuple):

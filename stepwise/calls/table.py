@@ -110,6 +110,12 @@ class Table:
             entry.takers += 1
             return entry, found is None
 
+    def holds_reads(self) -> bool:
+        """Whether an early read is waiting that a step with no verdict would spoil."""
+        with self.lock:
+            entries = [entry for entries in self.entries.values() for entry in entries]
+        return any(e.request.spoilt_by and self.fresh(e) and e.early and not e.takers for e in entries)
+
     def unjoined(self) -> list[Entry]:
         """The early calls in flight that the real run has not asked for yet."""
         with self.lock:

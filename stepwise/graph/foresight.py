@@ -7,10 +7,11 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from stepwise.graph import walking
+from stepwise.graph.marker import QUICK_READING
 from stepwise.graph.outlook import Outlook, due, waits_of, waits_of_step
 from stepwise.graph.parts import Part
 from stepwise.graph.reading import Enough, RunReader
-from stepwise.scout.findings import Obstacle
+from stepwise.scout.findings import Findings, Obstacle
 from stepwise.scout.values import OverBudget, Raised, Unknown
 
 if TYPE_CHECKING:
@@ -40,28 +41,48 @@ class Foresight:
     An answer that has arrived is read into its step only once something waits for it.
     """
 
-    def __init__(self, run: Run, *, guessing: bool = False, previewing: bool = False) -> None:
+    def __init__(
+        self, run: Run, first: Foresight | None = None, *, guessing: bool = False, previewing: bool = False
+    ) -> None:
         self.run, self.guessing, self.previewing = run, guessing, previewing
         self.parts: dict[Hashable, Part] = {}
-        self.pending: dict[Hashable, Unknown] = {}
-        self.verdicts: dict[int, Any] = {}
-        self.too_long: dict[Hashable, str] = {}
-        self.wanted: set[Hashable] = set()
+        self.common: dict[Hashable, Part] = first.common if first else {}
+        self.pending: dict[Hashable, Unknown] = first.pending if first else {}
+        self.verdicts: dict[int, Any] = first.verdicts if first else {}
+        self.too_long: dict[Hashable, str] = first.too_long if first else {}
+        self.wanted: set[Hashable] = first.wanted if first else set()
         self.last: Outlook | None = None
 
+    def note_cost(self, step: Any, fuel: int, found: Findings) -> None:
+        record = self.run.scouting.record
+        record.storing.update([id(step)] * found.stores)
+        record.guessable.update([id(step)] * (found.guessable and fuel > QUICK_READING))
+        record.fuel[id(step)] = max(fuel, record.fuel.get(id(step), 0))
+
+    def leaves_to_guessing(self, step: Any) -> bool:
+        """A long step that the guessing pass is going to read is not read twice."""
+        guessing = self.run.settings.speculate and self.run.settings.mode == "on"
+        return (
+            guessing
+            and not (self.guessing or self.previewing)
+            and id(step) in self.run.scouting.record.guessable
+        )
+
     def reader(self, level: Level, deadline: float) -> RunReader:
-        if len(self.parts) + len(self.pending) > MAX_REMEMBERED:
-            self.parts, self.pending, self.wanted = {}, {}, set()
+        if len(self.parts) + len(self.common) + len(self.pending) > MAX_REMEMBERED:
+            for memory in (self.parts, self.common, self.pending, self.wanted):
+                memory.clear()
         r = RunReader(self, self.run.table, level.settings, deadline - time.thread_time())
         r.busy = self.run.scouting.busy
         r.context = {"verdicts": self.verdicts, "loop": self.run.loop}
         return r
 
-    def read_running(self, level: Level, deadline: float) -> Outlook:
+    def read_running(self, level: Level, deadline: float, *, remembered_only: bool) -> Outlook:
         """Give each running step of a loop its verdict."""
         fresh = False
         while True:
             r = self.reader(level, deadline)
+            r.remembered_only = remembered_only
             outlook = self.outlook_of(r, walking.live(r, level).judge)
             steps = [step for step in level.steps.values() if step.verdict and not step.finished]
             waits = [

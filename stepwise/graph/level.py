@@ -9,7 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Hashable
 from concurrent.futures import Future
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from langgraph._internal._constants import CONF, CONFIG_KEY_RESUMING, PUSH
@@ -124,14 +124,13 @@ class Level:
         if not run.scouting.wanted(self):
             return
         first = next((step for step in steps.values() if not step.finished), None)
-        if first and first.name == START and len(self.loop.nodes[START].flat_writers) == 1:
-            first.verdict = None  # it only copies the input, so there is nothing to read until the next tick
-        elif first and self.is_async:
-            self.looking = in_thread(
-                partial(run.scouting.look, self, first)
-            )  # it opens files, which a loop must not
-        elif first:
-            run.scouting.look(self, first)
+        if not first or (first.name == START and len(self.loop.nodes[START].flat_writers) == 1):
+            return  # it only copies the input, so there is nothing to read until the next tick
+        reading = run.scouting.glance(self, first)
+        if reading and self.is_async:
+            self.looking = in_thread(reading)  # it opens files, which a loop must not
+        elif reading:
+            reading()
 
     def _uid(self, task: Any) -> tuple[Hashable, ...]:
         return self.path, task.name, self.laps[task.name], task.path[1] if task.path[0] == PUSH else None

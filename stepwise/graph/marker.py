@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+from stepwise.scout.source import is_framework
 from stepwise.settings import Settings
 
 FRUITLESS_RUNS = 2
 FRUITLESS_RUNS_WHILE_LEARNING = 8
 LOOK_AGAIN_EVERY = 20
+QUICK_READING = 200  # statements and calls, or some 5 ms
+MAX_STEPS = 2048
 
 
 class Marked(dict[str, Any]):
@@ -32,14 +35,27 @@ class Record:
     """Turns the scout off for a graph where it finds nothing, for as long as runs look the same."""
 
     def __init__(self) -> None:
-        self.fruitless = 0
+        self.fruitless = self.runs = 0
+        self.guessable: set[int] = set()
+        self.fuel: dict[int, int] = {}  # how much there is to read in each step, by the id of its runnable
+        self.storing: set[int] = set()  # the steps that change shared objects in place
         self.calls: Counter[str] = Counter()  # the most calls that each step made in those runs
 
     def dormant(self, settings: Settings) -> bool:
         patience = FRUITLESS_RUNS_WHILE_LEARNING if settings.speculate else FRUITLESS_RUNS
         return self.fruitless >= patience and self.fruitless % LOOK_AGAIN_EVERY != 0
 
+    def worth_waiting_for(self, bound: Any) -> bool:
+        """Whether the real run should hold still while this step is read. One that stores cannot be read beside it."""
+        if id(bound) in self.fuel:
+            return id(bound) in self.storing or self.fuel[id(bound)] < QUICK_READING
+        function = getattr(bound, "func", None) or getattr(bound, "afunc", None)
+        return not is_framework(getattr(function, "__module__", None) or type(bound).__module__)
+
     def note(self, calls: dict[str, int], *, fruitful: bool) -> None:
+        if len(self.fuel) > MAX_STEPS:  # subgraphs that steps compile on each run
+            self.fuel, self.storing, self.guessable = {}, set(), set()
+        self.runs += 1
         self.fruitless = 0 if fruitful else self.fruitless + 1
         self.calls = Counter(
             {step: max(self.calls[step], calls.get(step, 0)) for step in {*self.calls, *calls}}

@@ -6,21 +6,22 @@ nothing before it has stored anything new. So a pass over many steps reads only 
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from langchain_core.messages import BaseMessage
+
 from stepwise.calls.request import Effect
-from stepwise.graph.reading import Enough, RunReader
+from stepwise.graph.reading import Enough, RunReader, Unread
 from stepwise.scout import calling, containers
 from stepwise.scout.concrete import Settle, attributes_of
 from stepwise.scout.findings import Findings, Foreseen, Hold, Obstacle
 from stepwise.scout.heap import EVERYTHING, same
-from stepwise.scout.values import MISSING, Needs, NotUnderstood, OverBudget, Raised
+from stepwise.scout.values import MISSING, NOTHING, Needs, NotUnderstood, OverBudget, Raised, Unknown
 
 ROOT = "__root__"
-SHARE_FOR_A_STEP = 0.4
+MAX_FUEL = 20_000  # statements and calls in one step
 _POSITION = ("unstarted", "untaken", "behind", "behind_beside", "hold", "busy", "blocks", "effects", "live")
 
 
@@ -56,21 +57,27 @@ def read(
 ) -> Part:
     """Read `run(state)`. `values` holds the state's keys, or the whole input under ROOT."""
     r.check_current()
-    stamp = r.running.stamp(exact=r.foresight.guessing or r.foresight.previewing) if r.running else None
-    setting = (
-        stamp or r.table.counts[Effect.MEMORY],
-        r.hold,
-        r.stored,
-        r.limits,
-        r.concurrent,
-        tuple(r.doubts),
-        r.trusted,
-    )
-    part = None if r.muted else r.foresight.parts.get(key)
-    if part is None or part.setting != setting or not _still_holds(r, part, values):
-        part, r.fresh = _read_within_limit(r, setting, values, mapper, run, digest), True
+    common, own = r.foresight.common, r.foresight.parts
+    setting = r.hold, r.stored, r.limits, r.concurrent, tuple(r.doubts), r.trusted
+    exact = r.foresight.guessing or r.foresight.previewing
+    for part, stamp in (
+        () if r.muted else ((common.get(key), _stamp(r, exact=False)), (own.get(key), _stamp(r, exact=exact)))
+    ):
+        if part and part.setting == (stamp, setting) and _still_holds(r, part, values):
+            break
+    else:
+        if r.remembered_only:
+            raise Unread
+        began, stamp = r.fuel, _stamp(r, exact=exact)
+        part, r.fresh = _read_within_limit(r, (stamp, setting), values, mapper, run, digest), True
+        r.foresight.note_cost(r.last_step[1], r.fuel - began, part.found)
+        # A reading that guessed nothing serves every sort of pass, but only the first may judge a running step.
+        neutral = not (
+            part.found.guessable or r.hold.effect or r.foresight.previewing or (exact and r.running)
+        )
         if not r.muted:
-            r.foresight.parts[key] = part
+            (common if neutral else own)[key] = part
+    assert part
     for owner, content in part.stores:
         r.heap.replace(owner, content)
     r.heap.owned = set()
@@ -79,9 +86,18 @@ def read(
     return part
 
 
+def _stamp(r: RunReader, *, exact: bool) -> Any:
+    return (r.running and r.running.stamp(exact=exact)) or r.table.counts[Effect.MEMORY]
+
+
 def _still_holds(r: RunReader, part: Part, values: dict[str, Any]) -> bool:
     names = {*values, *part.values} if EVERYTHING in part.reads else part.reads
-    if not all(same(part.values.get(name, MISSING), values.get(name, MISSING)) for name in names):
+    # A message gets its id only when it is really written, and few steps look at it.
+    fields = vars if part.found.uses_ids else _without_id
+    changed = [
+        name for name in names if not same(part.values.get(name, MISSING), values.get(name, MISSING), fields)
+    ]
+    if changed and not _as_vague(r, part, [(part.values.get(name), values.get(name)) for name in changed]):
         return False
     busy_before, read_running = part.before
     if (part.found.sleeps and r.busy != busy_before) or (r.running and part.stores and not read_running):
@@ -105,6 +121,23 @@ def _still_holds(r: RunReader, part: Part, values: dict[str, Any]) -> bool:
     return True
 
 
+def _without_id(obj: Any) -> dict[str, Any]:
+    return vars(obj) | {"id": None, "response_metadata": None} if isinstance(obj, BaseMessage) else vars(obj)
+
+
+def _as_vague(r: RunReader, part: Part, pairs: list[tuple[Any, Any]]) -> bool:
+    """Whether what changed was and is unknown, and only waits for other answers now."""
+    bare = all(type(v) is Unknown and not (v.options or v.fields or v.absent) for pair in pairs for v in pair)
+    if r.running or not bare or any((old.kind, old.plain) != (new.kind, new.plain) for old, new in pairs):
+        return False
+    if any(call.request.key for call in part.calls) or not part.calls:
+        return False
+    needs = NOTHING.union(*(new.needs for _, new in pairs))
+    for call in part.calls:
+        call.needs, call.noted = call.needs | needs, call.noted and needs <= call.needs
+    return True
+
+
 def _position(r: RunReader) -> tuple[Any, ...]:
     counts = len(r.calls), len(r.obstacles), len(r.waits)
     state = {name: r.__dict__[name] for name in _POSITION}
@@ -122,8 +155,7 @@ def _read_within_limit(r: RunReader, *arguments: Any) -> Part:
     """One endless step must not use up the run's budget, so it gets a share, and only once."""
     if reason := r.foresight.too_long.get(r.task[:2]):
         raise OverBudget(reason)
-    deadline, uncharged = r.deadline, r.uncharged
-    r.deadline = min(deadline, time.thread_time() + r.settings.scout_budget_ms / 1000 * SHARE_FOR_A_STEP)
+    limit, r.fuel_limit = r.fuel_limit, r.fuel + MAX_FUEL
     try:
         return _read_twice(r, *arguments)
     except OverBudget as problem:
@@ -131,7 +163,7 @@ def _read_within_limit(r: RunReader, *arguments: Any) -> Part:
             r.foresight.too_long[r.task[:2]] = str(problem)
         raise
     finally:
-        r.deadline = deadline + r.uncharged - uncharged
+        r.fuel_limit = limit
 
 
 def _read_twice(r: RunReader, *arguments: Any) -> Part:
@@ -181,6 +213,7 @@ def _read(
         "visits": type(r.visits)(),
         "occurrences": type(r.occurrences)(),
         "path": (),
+        "patience": 0,
         "site": None,
         "frames": [],
     }
@@ -189,6 +222,11 @@ def _read(
             result = r.end_of(whole)
         settle, found.peeks = Settle(heap), bool(r.peeked)
         result = result if isinstance(result, Raised) else settle.visit(result, 0)
+        handed_on = [o for o in settle.seen.values() if type(o) is list and id(o) not in heap.born and o]
+        handed_on += [
+            o for o in settle.seen.values() if isinstance(o, BaseMessage) and id(vars(o)) not in heap.born
+        ]
+        found.uses_ids |= bool(handed_on) or found.stores or found.nested
         changed = [
             at
             for at, now in heap.overlay.items()
@@ -206,7 +244,8 @@ def _read(
         heap.born = outer
         heap.restore(start)
     r.obstacles += found.obstacles
-    after = r.hold, r.busy, r.blocks - blocks, r.effects - effects, r.wants_guesses
+    found.guessable |= found.nested and r.wants_guesses
+    after = r.hold, r.busy, r.blocks - blocks, r.effects - effects, found.guessable
     return Part(
         setting,
         dict(values),

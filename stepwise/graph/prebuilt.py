@@ -26,6 +26,8 @@ def _tool_calls(r: Reader, node: Any, value: Any) -> tuple[Any, Any, bool]:
     """The calls to make, the state to inject, and whether the result is a bare list."""
     if type(value) is dict and containers.find(r, value, "__type") == "tool_call_with_context":
         return [containers.get_item(r, value, "tool_call")], containers.get_item(r, value, "state"), False
+    if type(value) is Unknown and value.kind is None:
+        return Unknown(list, value.needs), value, False
     is_list = operators.kind_of(r, value) is list
     if is_list and operators.kind_of(r, containers.get_item(r, value, -1)) in (dict, None):
         return value, r.context.get("state"), False

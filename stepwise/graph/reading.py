@@ -40,6 +40,10 @@ class Enough(OverBudget):
     """More calls are waiting than could start, so the rest can be found later."""
 
 
+class Unread(BaseException):
+    """No remembered reading of a running step holds, and a new one was not asked for."""
+
+
 class Overtaken(BaseException):
     """The real run moved while the scout was reading ahead, so the reading is out of date."""
 
@@ -55,7 +59,7 @@ class RunReader(Reader):
         self.unstarted = self.untaken = self.supersteps = 0
         self.limit: int | None = None
         self.stored: Any = None  # the last part read that stores into shared objects
-        self.wants_guesses = self.fresh = False
+        self.wants_guesses = self.fresh = self.remembered_only = False
         self.moves: int | None = None  # where the real run was when a reading beside it began
         self.last_step: tuple[str, Any] = "", None
         # The task being read.
@@ -83,7 +87,9 @@ class RunReader(Reader):
             return MISSING
         self.found.forked = True
         likely = history.of(self.settings).likely(history.key_for(self.graph, self.task, place))
-        self.wants_guesses |= likely is not MISSING
+        self.found.unsure |= likely is MISSING and not self.doubts
+        if likely is not MISSING and not self.doubts:
+            self.wants_guesses = self.found.guessable = True
         return likely if self.foresight.guessing and not self.doubts else MISSING
 
     def call_path(self) -> Hashable:

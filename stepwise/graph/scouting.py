@@ -23,7 +23,8 @@ from stepwise.graph.foresight import Foresight
 from stepwise.graph.launching import Launcher
 from stepwise.graph.marker import Record
 from stepwise.graph.outlook import Outlook, due, waits_of_step
-from stepwise.graph.reading import Overtaken
+from stepwise.graph.reading import Overtaken, Unread
+from stepwise.graph.state import runs_users_code, state_keys
 from stepwise.trace.model import Decision
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from stepwise.graph.step import Made, Step
 
 CALLS_PER_BUDGET = 10  # the budget is granted again for this many real calls
+RELEARN_EVERY = 8  # runs
 HEAD_START_S = 0.004  # how long the real run may go on without waiting before the scout reads beside it
 
 
@@ -46,7 +48,7 @@ class Scouting:
         self.busy = False  # the real run has made a call or had an effect
         self.looked_ms = 0.0
         self.outlooks: list[Outlook] = []
-        self.foresights = [Foresight(run), Foresight(run, guessing=True)]
+        self.foresights = [first := Foresight(run), Foresight(run, first, guessing=True)]
         self.dependencies = Dependencies(run)
         self.launcher = Launcher(run)
         self.calls: dict[str, int] = {}
@@ -54,7 +56,7 @@ class Scouting:
         self._wake, self._real_run_waits = threading.Event(), threading.Event()
         self._thread: threading.Thread | None = None
         self._cause: Any = None  # why a reading is owed, if one is
-        self._previewer = Foresight(run, previewing=True)
+        self._previewer = Foresight(run, first, previewing=True)
         self._previews = self._previewed = 0
         self._spent_s = self.uncharged_s = 0.0
         self._idle_until = -2
@@ -97,11 +99,35 @@ class Scouting:
         if step.level.running and self.awake and not self._resting():
             self._owe(step)  # its siblings may take long
 
-    def look(self, level: Level, cause: Step | Made | Entry) -> None:
-        """Read the running steps of a loop. The real run waits for this."""
+    def glance(self, level: Level, cause: Step | Made | Entry) -> Callable[[], None] | None:
+        """Judge a loop's running steps by remembered readings. Gives the reading to wait for, if one is needed."""
         self._real_run_waits.clear()
         self.run.table.arrivals += 1
-        changed = self._guarded(partial(self._read_running, level, cause))
+        try:
+            if not self._lock.locked():
+                return self._look(level, cause, remembered_only=True)
+        except Unread:
+            pass
+        steps = [step for step in level.steps.values() if not step.finished]
+        # Only a reading with all its answers shows which way the branches went.
+        unsure = self.record.runs % RELEARN_EVERY == RELEARN_EVERY - 1 or any(
+            f.unsure for s in steps for f in s.verdict or ()
+        )
+        if (
+            (self.learning and isinstance(cause, Entry) and unsure)
+            or self.run.table.holds_reads()
+            or any(self.record.worth_waiting_for(step.bound) for step in steps)
+        ):
+            return partial(self._look, level, cause, remembered_only=False)
+        for step in steps:  # nothing depends on the verdict yet, so the reading can go on beside the step
+            step.raced = step.raced or step.verdict is None
+        if any(map(runs_users_code, state_keys(level.loop.specs).values())):
+            level.impure = Effect.WORLD
+        self._owe(cause)
+        return None
+
+    def _look(self, level: Level, cause: Step | Made | Entry, *, remembered_only: bool) -> None:
+        changed = self._guarded(partial(self._read_running, level, cause, remembered_only))
         if changed or not self._resting():
             self._owe(cause)
         if getattr(cause, "entry", None):
@@ -123,7 +149,7 @@ class Scouting:
         if step and (
             entry.error is not None or due(calls, waits_of_step(step.verdict or [], learning=self.learning))
         ):
-            return partial(self.look, step.level, entry)
+            return self.glance(step.level, entry)
         ends_step = (
             step and step.level.running == 1 and all(call.entry and call.entry.ended for call in calls)
         )
@@ -185,8 +211,8 @@ class Scouting:
             + self.uncharged_s
         )
 
-    def _read_running(self, level: Level, cause: Any) -> bool:
-        outlook = self.foresights[0].read_running(level, self._deadline())
+    def _read_running(self, level: Level, cause: Any, remembered_only: bool) -> bool:
+        outlook = self.foresights[0].read_running(level, self._deadline(), remembered_only=remembered_only)
         self.dependencies.note(outlook, cause)
         return outlook.fresh or bool(outlook.obstacles)
 

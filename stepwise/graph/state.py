@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from typing import Any
 
@@ -29,8 +28,6 @@ from stepwise.scout.knowledge import add
 from stepwise.scout.reader import Reader
 from stepwise.scout.source import is_framework
 from stepwise.scout.values import MISSING, NotUnderstood, Unknown
-
-_ids = itertools.count()
 
 
 def state_keys(specs: dict[str, Any]) -> dict[str, Any]:
@@ -126,18 +123,28 @@ class Triggers:
         return due
 
 
-def _messages(r: Reader, value: Any) -> list[Any] | Unknown:
+def _messages(r: Reader, value: Any, side: str) -> list[Any] | Unknown:
     elements = iteration.items(r, value) if operators.kind_of(r, value) in (list, None) else [value]
-    return elements if isinstance(elements, Unknown) else [_message(r, element) for element in elements]
+    return (
+        elements
+        if isinstance(elements, Unknown)
+        else [_message(r, element, f"{side} {index}") for index, element in enumerate(elements)]
+    )
 
 
-def _message(r: Reader, value: Any) -> Any:
+def _message(r: Reader, value: Any, identity: str) -> Any:
     """A message that has an id. LangGraph would give it one in place."""
     kind = operators.kind_of(r, value)
     if not (kind and issubclass(kind, BaseMessage)) or kind.__name__.endswith("Chunk"):
         value = r.native(
             lambda value: message_chunk_to_message(convert_to_messages([value])[0]), [value], {}, BaseMessage
         )
+    elif (
+        type(value) is not Unknown
+        and vars(value).get("id") is not None
+        and id(vars(value)) not in r.heap.overlay
+    ):
+        return value
     if type(value) is Unknown and "id" not in value.fields and not value.options:
         return (
             pending_message(value.kind or BaseMessage, value.needs)
@@ -145,7 +152,7 @@ def _message(r: Reader, value: Any) -> Any:
             else value
         )
     if attributes.get(r, value, "id") is None:
-        return objects.shallow_copy(r, value, id=f"scout-{next(_ids)}")
+        return objects.shallow_copy(r, value, id=identity)
     return value
 
 
@@ -154,7 +161,11 @@ def _add_messages(r: Reader, function: Any, args: list[Any], kwargs: dict[str, A
         return Unknown(list, r.needs(args), item=Unknown(BaseMessage, r.needs(args)))
     if type(args[1]) is Unknown and args[1].options:
         return r.each(args[1], lambda option: _add_messages(r, function, [args[0], option], kwargs))
-    left, right = _messages(r, args[0]), _messages(r, args[1])
+    # The ids that we make up are the same in every reading, so that later steps need not be read again.
+    left = _messages(r, args[0], "kept")
+    right = _messages(
+        r, args[1], f"{r.context.get('writing')} {0 if isinstance(left, Unknown) else len(left)}"
+    )
     if isinstance(right, Unknown) or any(_vague_removal(r, message, left) for message in right):
         return Unknown(list, r.needs(left, right), item=Unknown(BaseMessage, r.needs(left, right)))
     for index, message in reversed(list(enumerate(right))):

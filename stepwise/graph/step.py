@@ -11,7 +11,7 @@ import contextvars
 import copy
 import dataclasses
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from langgraph.constants import START
@@ -40,12 +40,9 @@ class Made:
         self.nested = nested  # inside declared code, which the scout need not have read
         self.entry: Entry
         self.own = False
-        self.surprise = False
+        self.reading: Callable[[], None] | None = None
         self.places: list[tuple[str, int]] = []
         self.uid: Hashable = None
-
-    def look(self) -> None:
-        self.step.run.scouting.look(self.step.level, self)
 
 
 class Step:
@@ -61,6 +58,7 @@ class Step:
         self.verdict: list[Findings] | None = None
         self.whole: Request | None = None
         self.made: list[Made] = []
+        self.raced = False  # it began before it was read
         self.surprises = 0
         self.being_read = 0
         self.children: list[Level] = []
@@ -73,6 +71,10 @@ class Step:
     def owner(self) -> Step:
         """The step that the scout reads this one's code as part of."""
         return self.caller.owner if self.caller else self
+
+    @property
+    def bound(self) -> Any:
+        return self.level.loop.nodes[self.name].bound
 
     @property
     def heard(self) -> bool:
@@ -166,7 +168,9 @@ class Step:
         self._queued_ms += ms
 
     def expects_http(self) -> bool:
-        return any(call.request.kind == "http" for found in self.owner.verdict or () for call in found.calls)
+        if self.owner.verdict is None:
+            return self.owner.raced
+        return any(call.request.kind == "http" for found in self.owner.verdict for call in found.calls)
 
     def arrive(self, request: Request, span: Span, here: Here) -> Made:
         owner, run = self.owner, self.run
@@ -191,9 +195,9 @@ class Step:
             expected = call is not None and call.certain and not any(call.hold)
             owner.surprises += not expected
             run.table.arrivals += not expected or owner.being_read > 0 or run.scouting.learning
-        made.surprise = run.scouting.arrived(made, expected=expected or bool(again) or here.aside)
-        if made.surprise:
+        if run.scouting.arrived(made, expected=expected or bool(again) or here.aside):
             owner._note_frames(made, here)
+            made.reading = run.scouting.glance(owner.level, made)
         return made
 
     def _foreseen(self, request: Request) -> Foreseen | None:

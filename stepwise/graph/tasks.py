@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import partial
@@ -12,7 +13,7 @@ from langgraph.pregel._read import DEFAULT_BOUND
 
 from stepwise.graph import foresight, parts, walking, whole_steps
 from stepwise.graph.parts import ROOT
-from stepwise.graph.reading import RunReader
+from stepwise.graph.reading import Overtaken, RunReader, Unread
 from stepwise.graph.shapes import Output, Route, Router, output_of, route_of, written
 from stepwise.libraries import handlers, runnables
 from stepwise.scout import calling
@@ -75,6 +76,9 @@ def read(walk: Walk, task: Task, uid: tuple[Hashable, ...], values: dict[str, An
 
 def _read(walk: Walk, task: Task, uid: tuple[Hashable, ...], values: dict[str, Any]) -> Result:
     r, real, node, shape = walk.r, task.real, walk.nodes[task.name], walk.shape(task.name)
+    if not real and r.foresight.leaves_to_guessing(node.bound):
+        r.wants_guesses = True
+        raise walk.stop("undecided", "", task.name)
     if not real:
         _stand_before(walk, task, node)
     elif real.failed:
@@ -98,10 +102,12 @@ def _read(walk: Walk, task: Task, uid: tuple[Hashable, ...], values: dict[str, A
     finally:
         if real:
             try:
-                _judge(r, real, found, complete=complete)
+                if not isinstance(sys.exception(), Unread | Overtaken):
+                    _judge(r, real, found, complete=complete)
             finally:
                 real.being_read -= 1
-            _unreached(walk, real, found)
+            if not isinstance(sys.exception(), Unread | Overtaken):
+                _unreached(walk, real, found)
     if walk.is_gate(task.name):
         _hold(walk, task, "gate", "this step is a gate")
     if not shape.is_state:
@@ -220,6 +226,8 @@ def _judge(r: RunReader, real: Step, found: list[Findings], *, complete: bool) -
         not excused
         or any(call.site and call.site.covers(p) for call in expected for m in strays for p in m.places[:1])
     )
+    # It may have made its stores before they were read, and then the reading has made them twice.
+    astray = astray or (real.raced and any(part.stores for part in found))
     if astray:
         with r.using(found=Findings()):
             obstacle = r.block("surprise", "the step made a call that the scout did not foresee")

@@ -16,7 +16,7 @@ from stepwise.graph import foresight, regions, state, tasks
 from stepwise.graph.reading import RunReader
 from stepwise.graph.shapes import ANYWHERE, Output, Route, Shape, shape_of
 from stepwise.scout.findings import Findings, Hold, Obstacle
-from stepwise.scout.values import MISSING, NOTHING, Needs, Raised, Unknown
+from stepwise.scout.values import MISSING, NOTHING, Needs, OverBudget, Raised, Unknown
 
 if TYPE_CHECKING:
     from stepwise.graph.level import Level
@@ -103,7 +103,7 @@ class Walk:
         with self._inside():
             try:
                 writes = [write for result in self._superstep() for write in result.output.writes]
-            except BaseException:
+            except (Raised, Stop, OverBudget):
                 if level and any(map(state.runs_users_code, self.keys.values())):
                     level.impure = Effect.WORLD
                 raise
@@ -181,7 +181,8 @@ class Walk:
             type(self.keys.get(k)) is LastValue and not (type(v) is Unknown and v.absent) for k, v in writes
         ):
             return values | dict(writes)
-        with r.using(found=found, step=step, site=None, home=None):
+        context = r.context | {"writing": (step, self.laps[step])}
+        with r.using(found=found, step=step, site=None, home=None, context=context):
             after: dict[str, Any] = tasks.settled(r, lambda: state.apply(r, self.keys, values, writes))
         r.obstacles += found.obstacles
         return after

@@ -84,6 +84,17 @@ shows(
 )
 
 
+def _count_tokens(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        args, kwargs = r.real((args, kwargs), carry=True)  # it only reads the schemas of any tools
+    except Pending as pending:
+        return Unknown(int, pending.needs)
+    return r.attempt(function, *args, **kwargs)
+
+
+add(_count_tokens, "langchain_core.messages.utils.count_tokens_approximately")
+
+
 def _template(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """Parsing a template is slow beside the rest of a step, so it is done once."""
     try:

@@ -9,7 +9,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import base
 from pydantic import BaseModel
 
-from stepwise.libraries import handlers, owned, patching, runnables
+from stepwise.libraries import clients, handlers, owned, patching, runnables
 from stepwise.libraries.messages import pending_message
 from stepwise.libraries.runnables import Mode, runnable
 from stepwise.scout import attributes, calling, containers, objects, operators
@@ -131,4 +131,5 @@ add(
         for name in ("_run", "_arun")
     ),
 )
+clients.builds(f"{_TOOLS}.convert.tool", f"{_TOOLS}.retriever.create_retriever_tool")
 knows(f"{_TOOLS}.base.BaseTool.run")(lambda r, tool, tool_input: invoke(r, tool, tool_input, Mode(), {}))

@@ -47,6 +47,8 @@ def get(r: Reader, obj: Any, name: str) -> Any:
 def find(r: Reader, obj: Any, name: str) -> Any:
     """The attribute: MISSING if there is none, an `absent` unknown if there may be none."""
     cls = type(obj)
+    if name in ("id", "response_metadata", "model_dump", "dict"):
+        r.found.uses_ids = True
     if cls is Unknown:
         return _of_unknown(r, obj, name)
     if issubclass(cls, Own):

@@ -37,6 +37,11 @@ from stepwise.scout.values import (
 )
 
 MAX_DEPTH = 48
+PATIENCE = 3
+
+
+class _Lost(BaseException):
+    """So much of a library's call is not understood that the rest of it is not worth reading."""
 
 
 def call(r: Reader, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -72,7 +77,12 @@ def not_understood(r: Reader, callee: Any, what: str) -> Unknown:
         else None
     )
     reason = f"the scout does not understand {what}" + (f" in {name}" if name and name not in what else "")
-    return r.effect("not-understood", reason, fix=fix)
+    result = r.effect("not-understood", reason, fix=fix)
+    if r.patience and r.frames and not r.frames[-1].users:
+        r.patience -= 1
+        if not r.patience:
+            raise _Lost
+    return result
 
 
 def qualified(callee: Any) -> str | None:
@@ -175,9 +185,7 @@ def read_function(r: Reader, function: types.FunctionType, args: list[Any], kwar
     foreign = not is_framework(module) and not r.is_users(module, code.co_filename)
     if foreign and (r.trusted or module.partition(".")[0] in r.lost):
         raise NotUnderstood(f"{module}.{code.co_qualname}")
-    with r.once():
-        node = node_of(code)
-    if node is None:
+    if (node := node_of(code, r.once)) is None:
         r.use(args, kwargs)
         return r.no_source(function)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -227,12 +235,19 @@ def _run(r: Reader, frame: Frame, node: Function) -> Any:
     frame.returns = Exit(r)
     r.frames.append(frame)
     r.path = (*path, site.line if site else 0)
+    entering = not frame.users and len(r.frames) > 1 and r.frames[-2].users
+    patience, r.patience = r.patience, PATIENCE if entering else r.patience
     try:
         if isinstance(node, ast.Lambda):
             return expressions.value_of(frame, node.body)
         return r.land(frame.returns, statements.run_block, frame, node.body)
+    except _Lost:
+        if not entering:
+            raise
+        return Unknown(plain=r.trusted)
     finally:
         r.frames.pop()
+        r.patience = patience if entering else r.patience
         r.site, r.path = site, path
         if not frame.captured:
             r.heap.overlay.pop(id(frame.variables), None)

@@ -99,6 +99,9 @@ class Findings:
     nested: bool = False  # it runs a graph
     subgraphs: list[Any] = field(default_factory=list)  # the real run's, that it was matched with
     peeks: bool = False  # it looks at what a handler records, which changes at every event
+    guessable: bool = False  # history says which way one of its undecided branches goes
+    uses_ids: bool = False  # it looks at the id or metadata of something in its state, or hands that on
+    unsure: bool = False  # history cannot say which way one of its undecided branches goes
     forked: bool = False
     emits: int = 0  # how many things it runs that report to callbacks, itself included if it is a step
     unread: list[Foreseen] = field(default_factory=list)  # HTTP reads whose body is not used, so far

@@ -9,7 +9,7 @@ runs each side from one snapshot and joins the results.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from stepwise.scout.kinds import CONTAINERS, DICTS, SCALARS, is_atom, is_data
@@ -181,22 +181,30 @@ def _identical(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and type(a) in SCALARS and type(a) is not float and a == b)
 
 
-def same(a: Any, b: Any, depth: int = 6) -> bool:
-    """Whether reading a step on `a` or on `b` must come to the same thing. It may say no in doubt."""
-    cls = type(a)
+def same(a: Any, b: Any, fields: Callable[[Any], dict[str, Any]] = vars, depth: int = 12) -> bool:
+    """Whether reading a step on `a` or on `b` must come to the same thing. It may say no in doubt.
+
+    `fields` gives the attributes of an instance that matter.
+    """
+    cls, depth = type(a), depth - 1
     if a is b:
         return True
-    if cls is not type(b) or not depth:
+    if cls is not type(b) or depth < 0:
         return False
     if cls in SCALARS:
         return bool(a == b)
     if cls is Unknown:
         alike = (a.kind, a.needs, a.plain, a.absent) == (b.kind, b.needs, b.plain, b.absent)
+        named = type(a.fields.get("id")) is not Unknown or a.fields["id"] is b.fields.get("id")
         return (
-            alike and not (a.fields or b.fields) and same((a.item, a.options), (b.item, b.options), depth - 1)
+            alike
+            and named
+            and same((a.item, a.options, a.fields), (b.item, b.options, b.fields), fields, depth)
         )
     if cls in (list, tuple):
-        return len(a) == len(b) <= 1000 and all(same(x, y, depth - 1) for x, y in zip(a, b, strict=True))
+        return len(a) == len(b) <= 1000 and all(same(x, y, fields, depth) for x, y in zip(a, b, strict=True))
     if cls in (dict, Variables):
-        return len(a) == len(b) <= 1000 and all(same(v, b.get(k, MISSING), depth - 1) for k, v in a.items())
-    return is_data(cls) and hasattr(a, "__dict__") and same(vars(a), vars(b), depth - 1)
+        return len(a) == len(b) <= 1000 and all(
+            same(v, b.get(k, MISSING), fields, depth) for k, v in a.items()
+        )
+    return is_data(cls) and hasattr(a, "__dict__") and same(fields(a), fields(b), fields, depth)

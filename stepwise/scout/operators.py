@@ -234,6 +234,7 @@ def text(r: Reader, value: Any, how: Any = str, spec: Any = "") -> Any:
             return result
         if lookup(type(value), name) is not getattr(object, name):
             break
+    r.found.uses_ids |= type(value) not in SCALARS and type(value) is not Unknown
     try:
         result = r.native(how, [value, spec] if how is format else [value], {}, str)
     except NotUnderstood:

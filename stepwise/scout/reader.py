@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -29,6 +30,7 @@ from stepwise.scout.source import is_framework
 from stepwise.scout.values import MISSING, NOTHING, Needs, OverBudget, Raised, Unknown
 
 MAX_LAPS_TO_SETTLE = 5
+FUEL_BETWEEN_CHECKS = 40
 
 
 class Exit:
@@ -67,7 +69,10 @@ class Reader:
         self.deadline = time.thread_time() + seconds
         self.uncharged = 0.0
         self.peeked: set[Any] = set()  # not empty if the code looked at what a handler records
-        self.fuel = 0
+        self.patience = 0
+        self.earliest_deadline = time.perf_counter() + seconds
+        self.fuel = self.next_check = 0  # statements and calls read
+        self.fuel_limit = math.inf
         self.frames: list[Frame] = []
         self.cleanups: list[Callable[[], Any]] = []
         self.handling: list[Any] = []  # the exceptions being handled
@@ -229,10 +234,13 @@ class Reader:
 
     def spend(self, fuel: int = 1) -> None:
         self.fuel += fuel
-        if self.fuel > 32:
-            self.fuel = 0
+        if self.fuel >= self.next_check:
+            self.next_check = self.fuel + FUEL_BETWEEN_CHECKS
             self.pause()
-            if time.thread_time() > self.deadline:
+            if self.fuel > self.fuel_limit:
+                raise OverBudget("this step has too much to read, such as a very long or endless loop")
+            # Asking for the CPU time is a system call, and it cannot have passed faster than the clock.
+            if time.perf_counter() > self.earliest_deadline and time.thread_time() > self.deadline:
                 raise OverBudget("the scout used up its CPU time")
 
     def real(self, value: Any, *, carry: bool = False) -> Any:

@@ -11,12 +11,16 @@ import ast
 import linecache
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import lru_cache
 from types import CodeType, FunctionType
+from typing import Any
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 MAX_SOURCE_LINES = 30_000
+MAX_FUNCTIONS = 8192
+_nodes: dict[int, tuple[Function | None, CodeType]] = {}
 # Packages that an app is built on. A finding inside one is reported at the app's line that called it.
 FRAMEWORKS = (
     "langchain", "langgraph", "langsmith", "stepwise", "pydantic", "openai", "anthropic", "httpx", "httpcore",
@@ -37,18 +41,22 @@ def is_standard(module: str) -> bool:
     return module.partition(".")[0] in sys.stdlib_module_names and module != "__main__"
 
 
-def node_of(code: CodeType) -> Function | None:
-    return _node_of(code.co_filename, code)
+def node_of(code: CodeType, slowly: Callable[[], Any] = nullcontext) -> Function | None:
+    """The function's node. The first search for it is made inside `slowly()`."""
+    if (found := _nodes.get(id(code))) is None:
+        if len(_nodes) >= MAX_FUNCTIONS:
+            _nodes.clear()
+        with slowly():
+            found = _nodes[id(code)] = _search(code), code
+    return found[0]
 
 
-@lru_cache(maxsize=8192)
-def _node_of(filename: str, code: CodeType) -> Function | None:
-    """The file is part of the cache's key because code objects from two files can be equal."""
+def _search(code: CodeType) -> Function | None:
     for _ in range(2):
-        lines = linecache.getlines(filename)
+        lines = linecache.getlines(code.co_filename)
         if lines and len(lines) <= MAX_SOURCE_LINES and (node := _find("".join(lines), code)):
             return node
-        linecache.checkcache(filename)  # a module that was reloaded has newer lines than the cache
+        linecache.checkcache(code.co_filename)  # a module that was reloaded has newer lines than the cache
     return None
 
 
