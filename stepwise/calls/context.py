@@ -39,9 +39,14 @@ class Step(Protocol):
     name: str
     settings: Settings
     scope: Scope
-    heard: bool  # there are callback handlers
     max_concurrency: int | None
-    wants_frames: bool
+
+    @property
+    def heard(self) -> bool:
+        """Whether there are callback handlers."""
+
+    @property
+    def wants_frames(self) -> bool: ...
 
     @property
     def run(self) -> Run: ...

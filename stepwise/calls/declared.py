@@ -10,7 +10,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from stepwise.calls.asking import ask, ask_async
 from stepwise.calls.context import Here, active, at
@@ -34,12 +34,12 @@ def read_only(target: T) -> T:
 
     It may then run early on another thread, and equal calls in one run may share one answer.
     """
-    return _declare(target, "read_only")
+    return cast(T, _declare(target, "read_only"))
 
 
 def harmless(target: T) -> T:
     """Declare that no call depends on the effects of a function, such as a progress display."""
-    return _declare(target, "harmless")
+    return cast(T, _declare(target, "harmless"))
 
 
 def _declare(target: Any, declaration: Declaration) -> Any:

@@ -110,13 +110,14 @@ class Foresight:
         return Outlook(r.calls, r.obstacles, r.waits, r.limit, r.moves or 0, self.guessing, self.previewing)
 
     def outlook_of(self, r: RunReader, read: Callable[[], Any]) -> Outlook:
-        complete = cut_short = False
+        complete, cut_short, error = False, False, None
         try:
             read()
             complete = True
         except walking.Stop:
             pass
         except Raised as raised:
+            error = raised.error
             reason = f"it is going to raise {type(raised.error).__name__}, as far as the scout can tell"
             r.obstacles.append(Obstacle("raises", reason, r.last_step[0], r.site_of_step(r.last_step[1])))
         except Enough:
@@ -133,6 +134,7 @@ class Foresight:
         held = any(
             call.held and call.held is call.hold.effect and not call.request.spoilt_by for call in r.calls
         )
-        outlook.partial, outlook.complete, outlook.cut_short = False, complete and not r.waits, cut_short
+        outlook.partial, outlook.ended, outlook.cut_short = False, complete, cut_short
+        outlook.crossed, outlook.error = bool(r.waits), error
         outlook.doubtful, outlook.fresh = held or r.wants_guesses, r.fresh
         return outlook

@@ -117,7 +117,7 @@ def _tick(original: Any) -> Any:
 def _level_of(task: Any) -> Level | None:
     if not _levels:
         return None
-    arguments = getattr(task.config.get(CONF, {}).get(CONFIG_KEY_READ), "args", ())
+    arguments: Any = getattr(task.config.get(CONF, {}).get(CONFIG_KEY_READ), "args", ())
     return _levels.get(id(arguments[1])) if arguments[1:] else None
 
 

@@ -102,7 +102,7 @@ class Launcher:
         if outlook.guessing:
             self.guesses.sent(call, entry)
         variables = call.variables.copy()
-        variables.run(var_child_runnable_config.set, {**self.run.root.loop.config, "callbacks": None})
+        variables.run(var_child_runnable_config.set, self.run.root.loop.config | {"callbacks": None})
         start_early(Here(cast(Step, Early(self.run, call)), None), entry, send, variables)
 
     def close(self) -> None:

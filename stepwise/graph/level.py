@@ -82,7 +82,7 @@ class Level:
         self.variables = contextvars.copy_context()
         self.resuming = bool(loop.config.get(CONF, {}).get(CONFIG_KEY_RESUMING))
         self.handlers: list[Any] = loop.manager.inheritable_handlers if loop.manager else []
-        limits = [loop.config.get("max_concurrency"), parent and parent.max_concurrency]
+        limits = [loop.config.get("max_concurrency"), parent.max_concurrency if parent else None]
         self.max_concurrency: int | None = min(filter(None, limits), default=None)
         self.steps: dict[str, Step] = {}
         self.laps: Counter[str] = Counter()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from stepwise.scout.findings import Findings, Foreseen, Obstacle
 from stepwise.scout.values import Needs
@@ -19,11 +20,18 @@ class Outlook:
     guessing: bool
     previewing: bool
     partial: bool = True  # the pass goes on
-    complete: bool = False  # it reached the end of the graph
+    ended: bool = False  # it reached the end of the graph
+    error: Any = None  # what a step is going to raise
+    crossed: bool = False  # it went past a route that is not decided
     cut_short: bool = False  # it found more calls than could start
     doubtful: bool = False  # a pass that guesses could see further
     fresh: bool = False  # some step had to be read anew
     reached: int = 0  # the superstep at which it stopped
+
+    @property
+    def complete(self) -> bool:
+        """Every call to the end of the run has started."""
+        return self.ended and not self.crossed and all(call.entry for call in self.calls)
 
     def unstarted(self) -> list[Foreseen]:
         return [

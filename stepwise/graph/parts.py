@@ -14,10 +14,11 @@ from langchain_core.messages import BaseMessage
 
 from stepwise.calls.request import Effect
 from stepwise.graph.reading import Enough, RunReader, Unread
-from stepwise.scout import calling, containers
+from stepwise.scout import calling
 from stepwise.scout.concrete import Settle, attributes_of
 from stepwise.scout.findings import Findings, Foreseen, Hold, Obstacle
 from stepwise.scout.heap import EVERYTHING, same
+from stepwise.scout.kinds import CONTAINERS
 from stepwise.scout.values import MISSING, NOTHING, Needs, NotUnderstood, OverBudget, Raised, Unknown
 
 ROOT = "__root__"
@@ -126,15 +127,24 @@ def _without_id(obj: Any) -> dict[str, Any]:
 
 
 def _as_vague(r: RunReader, part: Part, pairs: list[tuple[Any, Any]]) -> bool:
-    """Whether what changed was and is unknown, and only waits for other answers now."""
-    bare = all(type(v) is Unknown and not (v.options or v.fields or v.absent) for pair in pairs for v in pair)
-    if r.running or not bare or any((old.kind, old.plain) != (new.kind, new.plain) for old, new in pairs):
+    """Whether only unknown values changed, and each of the step's calls still waits for some other answer."""
+    if (
+        r.running
+        or not part.calls
+        or EVERYTHING in part.reads
+        or any(call.request.key for call in part.calls)
+    ):
         return False
-    if any(call.request.key for call in part.calls) or not part.calls:
+    if not all(type(old) is Unknown and not old.options for old, _ in pairs):
         return False
-    needs = NOTHING.union(*(new.needs for _, new in pairs))
+    pending = {call.uid for call in (*r.calls, *part.calls) if call.answer is None}
+    later = NOTHING.union(*(new.needs for _, new in pairs if type(new) is Unknown))
+    if not (
+        all(type(new) is Unknown for _, new in pairs) or all(call.needs & pending for call in part.calls)
+    ):
+        return False
     for call in part.calls:
-        call.needs, call.noted = call.needs | needs, call.noted and needs <= call.needs
+        call.needs, call.noted = call.needs | later, call.noted and later <= call.needs
     return True
 
 
@@ -222,7 +232,9 @@ def _read(
             result = r.end_of(whole)
         settle, found.peeks = Settle(heap), bool(r.peeked)
         result = result if isinstance(result, Raised) else settle.visit(result, 0)
-        handed_on = [o for o in settle.seen.values() if type(o) is list and id(o) not in heap.born and o]
+        handed_on: list[Any] = [
+            o for o in settle.seen.values() if type(o) is list and id(o) not in heap.born and o
+        ]
         handed_on += [
             o for o in settle.seen.values() if isinstance(o, BaseMessage) and id(vars(o)) not in heap.born
         ]
@@ -263,7 +275,7 @@ def _read(
 
 
 def _settled(settle: Settle, content: Any) -> Any:
-    return settle.visit(settle.heap.new(content) if type(content) in containers.CONTAINERS else content, 0)
+    return settle.visit(settle.heap.new(content) if type(content) in CONTAINERS else content, 0)
 
 
 def _state(r: RunReader, values: dict[str, Any], mapper: Any, reads: set[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from functools import partial
 from typing import Any
 
@@ -9,16 +10,20 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.prebuilt.tool_node import ToolCallRequest, ToolRuntime
 from langgraph.types import Command
 
+from stepwise.calls.request import Effect, Request
+from stepwise.graph.parts import MAX_FUEL
 from stepwise.graph.primitives import runtime_of
 from stepwise.libraries import runnables
 from stepwise.libraries.messages import pending_message
 from stepwise.libraries.runnables import Mode
 from stepwise.scout import attributes, calling, containers, iteration, objects, operators
+from stepwise.scout.findings import Findings, Hold
 from stepwise.scout.knowledge import knows
 from stepwise.scout.known.concurrency import Future
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import MISSING, Awaitable, Builtin, NotUnderstood, Raised, Unknown
 
+_surveys: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 _NODE = "langgraph.prebuilt.tool_node.ToolNode"
 
 
@@ -58,7 +63,10 @@ def _run_all(mode: Mode, r: Reader, node: Any, value: Any, config: Any, runtime:
             r, futures, "append", [Future(r, partial(_run_one, r, node, call, state, mode))], {}
         )
 
-    iteration.for_each(r, calls, start, "tool calls")
+    if type(calls) is Unknown and r.guessing and not r.doubts:
+        r.found.guessable = True
+        calls = [containers.element_of(calls)]  # how many there are seldom matters to what comes after
+    iteration.for_each(r, calls, start)
     outputs = containers.build(
         r, list, calling.call(r, map, [Builtin(lambda r, f: calling.method(r, f, "result")), futures], {})
     )
@@ -76,6 +84,34 @@ def _run_all(mode: Mode, r: Reader, node: Any, value: Any, config: Any, runtime:
 
 
 def _run_one(r: Reader, node: Any, call: Any, state: Any, mode: Mode) -> Any:
+    if type(call) is not Unknown or call.options:
+        return _dispatch(r, node, call, state, mode)
+    # Which tool it is for is not known. What any of them may do is read once, and remembered.
+    known, key = _surveys.setdefault(node, {}), (mode, r.settings)
+    if key not in known:
+        with r.once():
+            known[key] = _survey(r, node, mode)
+    hold, effect, kind = known[key]
+    r.hold, r.found.forked = r.hold.plus(Hold(*(o and o._replace(needs=call.needs) for o in hold))), True
+    r.count(effect)
+    if kind is not ToolMessage:
+        return r.foresee(Request("tool", "tool"), call.needs, partial(Unknown, None))
+    return r.foresee(Request("tool", "tool"), call.needs, partial(pending_message, ToolMessage))
+
+
+def _survey(r: Reader, node: Any, mode: Mode) -> tuple[Hold, Effect, type | None]:
+    found, start = Findings(), r.heap.snapshot()
+    with r.using(
+        found=found, muted=True, hold=Hold(), busy=True, concurrent=False, fuel_limit=r.fuel + MAX_FUEL
+    ):
+        result = r.end_of(partial(_dispatch, r, node, Unknown(), Unknown(), mode))
+        hold = r.hold
+    r.heap.restore(start)
+    effect = max(found.gap, found.loose, *(call.gap for call in found.calls))
+    return hold, effect, operators.kind_of(r, result)
+
+
+def _dispatch(r: Reader, node: Any, call: Any, state: Any, mode: Mode) -> Any:
     name = containers.get_item(r, call, "name")
     tool = containers.present(
         r, containers.find(r, node.tools_by_name, name), None if type(name) is str else MISSING
@@ -93,9 +129,10 @@ def _run_one(r: Reader, node: Any, call: Any, state: Any, mode: Mode) -> Any:
     request = objects.made(r, ToolCallRequest, tool_call=call, tool=tool, state=state, runtime=runtime)
 
     def execute(r: Reader, request: Any) -> Any:
-        return _execute(
-            r, node, *(attributes.get(r, request, field) for field in ("tool", "tool_call", "runtime")), mode
+        tool, call, runtime = (
+            attributes.get(r, request, field) for field in ("tool", "tool_call", "runtime")
         )
+        return _execute(r, node, tool, call, runtime, mode)
 
     wrapper = (mode.is_async and node._awrap_tool_call) or node._wrap_tool_call
     if wrapper is None:

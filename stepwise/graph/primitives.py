@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from langchain_core.runnables import Runnable
 from langgraph.constants import START
 from langgraph.runtime import Runtime
 from langgraph.types import Send
@@ -97,7 +98,7 @@ def _callable(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, An
     result = calling.awaited(r, result) if type(result) is Awaitable else result
     return (
         runnables.run(r, result, value, mode)
-        if this.recurse and issubclass(type(result), runnables.Runnable)
+        if this.recurse and issubclass(type(result), Runnable)
         else result
     )
 
@@ -178,17 +179,23 @@ def _same_input(real: Any, given: Any) -> bool:
 def _coming(
     r: RunReader, graph: Any, value: Any, mode: Mode, kwargs: dict[str, Any], index: int
 ) -> walking.Walk:
-    own = graph.config or {}
     if (
         graph.checkpointer not in (None, False)
         or (r.running and r.context.get("resuming"))
         or START not in graph.nodes
     ):
         raise walking.Stop(r.block("undecided", "this subgraph may start from a checkpoint of its own"))
+    return walk_from_start(r, graph, value, mode, kwargs, (r.task, index))
+
+
+def walk_from_start(
+    r: RunReader, graph: Any, value: Any, mode: Mode, kwargs: dict[str, Any], path: tuple[Any, ...]
+) -> walking.Walk:
+    own = graph.config or {}
     config = runnables.merged(
         r, {"callbacks": own.get("callbacks"), "configurable": own.get("configurable")}, adding=True
     )
-    walk = walking.Walk(r, graph, graph.channels, (r.task, index), signature_of(graph.nodes))
+    walk = walking.Walk(r, graph, graph.channels, path, signature_of(graph.nodes))
     walk.values = {
         key: objects.shallow_copy(r, spec.value) for key, spec in walk.keys.items() if spec.is_available()
     }

@@ -24,7 +24,7 @@ from stepwise.libraries import owned
 from stepwise.libraries.messages import pending_message
 from stepwise.scout import calling
 from stepwise.scout.findings import Foreseen, Hold, Obstacle, Site
-from stepwise.scout.known.standard import variables_of
+from stepwise.scout.known.surroundings import variables_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import MISSING, Awaitable, Needs, OverBudget, Raised
 from stepwise.settings import Settings
@@ -51,7 +51,7 @@ class Overtaken(BaseException):
 class RunReader(Reader):
     def __init__(self, foresight: Foresight, table: Table, settings: Settings, seconds: float) -> None:
         super().__init__(seconds, settings)
-        self.foresight, self.table = foresight, table
+        self.foresight, self.table, self.guessing = foresight, table, foresight.guessing
         self.calls: list[Foreseen] = []
         self.obstacles: list[Obstacle] = []
         self.waits: list[Needs] = []  # sets of answers, any one of which makes another reading worth while
@@ -77,9 +77,13 @@ class RunReader(Reader):
     def pause(self) -> None:
         if self.moves is not None:
             time.sleep(0)  # the real run and the calls in flight get the GIL first
+            if self.foresight.run.scouting.waiting:
+                raise Overtaken
 
     def check_current(self) -> None:
-        if self.moves not in (None, self.table.arrivals):
+        if self.moves is not None and (
+            self.moves != self.table.arrivals or self.foresight.run.scouting.waiting
+        ):
             raise Overtaken
 
     def likely(self, place: str) -> Any:
@@ -112,10 +116,10 @@ class RunReader(Reader):
         work: Callable[[], Any] = read
         # Without a tap the real run could not take the answer, so such a function is only trusted.
         if is_tap(function) or declared == "harmless":
-            callee = "function", getattr(original, "__name__", "function"), original
+            callee: Any = "function", getattr(original, "__name__", "function"), original
             work = partial(
                 owned.declared_call, self, declared, callee, original, args, kwargs, read, is_async
-            )  # type: ignore[arg-type]
+            )
         return Awaitable(work) if is_async else work()
 
     def foresee(self, request: Request, needs: Needs, pending: Callable[[Needs], Any]) -> Any:
@@ -128,7 +132,8 @@ class RunReader(Reader):
         call = Foreseen(
             (self.task, path, self.occurrences[path] if certain else -1), request, self.step, self.site,
             needs | self.doubted(), held, self.hold, self.found.gap, self.limits, self.concurrent, certain,
-            self.settings, self.graph, self.superstep, obstacles=(self.blocks, self.effects), variables=variables_of(self),
+            self.settings, self.graph, self.superstep,
+            obstacles=(self.blocks, self.effects), variables=variables_of(self),
         )  # fmt: skip
         self.found.calls.append(call)
         self.found.gap, self.busy = Effect.NONE, True

@@ -50,7 +50,8 @@ class Run:
         where = traceback.extract_tb(error.__traceback__)[-1]
         warn_once(
             "fault",
-            f"An internal fault ({type(error).__name__} in {where.name}) cost a run its speed-up. strict=True shows it.",
+            f"An internal fault ({type(error).__name__} in {where.name}) cost a run its speed-up. "
+            "strict=True shows it.",
         )
 
     def stop(self) -> None:

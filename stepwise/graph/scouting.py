@@ -47,6 +47,7 @@ class Scouting:
         self.learning = settings.speculate or settings.mode == "observe"
         self.busy = False  # the real run has made a call or had an effect
         self.looked_ms = 0.0
+        self.waiting: list[Any] = []  # who waits for a reading of the running steps
         self.outlooks: list[Outlook] = []
         self.foresights = [first := Foresight(run), Foresight(run, first, guessing=True)]
         self.dependencies = Dependencies(run)
@@ -105,7 +106,8 @@ class Scouting:
         self.run.table.arrivals += 1
         try:
             if not self._lock.locked():
-                return self._look(level, cause, remembered_only=True)
+                self._look(level, cause, remembered_only=True)
+                return None
         except Unread:
             pass
         steps = [step for step in level.steps.values() if not step.finished]
@@ -127,7 +129,11 @@ class Scouting:
         return None
 
     def _look(self, level: Level, cause: Step | Made | Entry, *, remembered_only: bool) -> None:
-        changed = self._guarded(partial(self._read_running, level, cause, remembered_only))
+        self.waiting.append(cause)
+        try:
+            changed = self._guarded(partial(self._read_running, level, cause, remembered_only))
+        finally:
+            self.waiting.remove(cause)
         if changed or not self._resting():
             self._owe(cause)
         if getattr(cause, "entry", None):
@@ -162,8 +168,7 @@ class Scouting:
         return None
 
     def _resting(self) -> bool:
-        outlooks = self.outlooks
-        return bool(outlooks) and outlooks[0].complete and all(call.entry for call in outlooks[0].calls)
+        return any(outlook.complete for outlook in self.outlooks[:1])
 
     def _owe(self, cause: Any) -> None:
         if not (isinstance(cause, Entry) and self._cause):
@@ -178,6 +183,9 @@ class Scouting:
     def _serve(self) -> None:
         while self._wake.wait() and not self.off:
             self._real_run_waits.wait(HEAD_START_S)
+            if self.waiting:
+                time.sleep(HEAD_START_S / 8)
+                continue
             self._wake.clear()
             self._guarded(self._read_ahead)
 

@@ -151,7 +151,7 @@ def _update(r: Reader, value: Any, shape: Shape, keys: Any) -> Output:
     if ROOT in keys:
         return Output(((ROOT, value),))
     fields = value if type(value) in DICTS or type(value) is Unknown else attributes_of(value)
-    content = Unknown() if fields is None else r.heap.read(fields)
+    content: Any = Unknown() if fields is None else r.heap.read(fields)
     if type(content) is Unknown:
         commands = shape.commands and content.kind is not dict
         route = (

@@ -155,9 +155,7 @@ class Walk:
         if not route.certain or ANYWHERE in route.names:
             route = regions.cross(self, done, route)
         names = foresight.foreseen_targets(list(route.names), self.names)
-        if not all([self.triggers.go_to(name) for name in names]) or any(
-            name not in self.nodes for name, _ in route.sends
-        ):
+        if not all(map(self.triggers.go_to, names)) or any(name not in self.nodes for name, _ in route.sends):
             raise self.stop("not-understood", "a router names no step", done[0].name)
         if route.sends and self.triggers.deferred and not self.triggers.due:
             raise self.stop("not-understood", "deferred steps wait beside a Send", done[0].name)

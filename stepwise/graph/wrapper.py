@@ -48,7 +48,7 @@ def wrap(graph: Graph, **options: Any) -> Graph:
     if (supported := _prepare(settings)) is None:
         return graph
     wrapped = copy.copy(graph)
-    wrapped.channels = Marked(graph.channels, graph.name, supported, options)
+    wrapped.channels = Marked(graph.channels, graph.get_name(), supported, options)
     return wrapped
 
 
@@ -64,7 +64,8 @@ def _prepare(settings: Settings) -> Settings | None:
             raise
         warn_once(
             "langgraph",
-            f"LangGraph {installed} cannot be hooked ({error!r}), so graphs run unchanged and untraced. Install langgraph {TESTED}x.",
+            f"LangGraph {installed} cannot be hooked ({error!r}), so graphs run unchanged and untraced. "
+            f"Install langgraph {TESTED}x.",
         )
         return None
     if installed.startswith(TESTED) or settings.mode != "on":

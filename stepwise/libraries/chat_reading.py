@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from langchain_core.globals import get_llm_cache
+from langchain_core.language_models import BaseChatModel
 from langchain_core.language_models._utils import _normalize_messages
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableLambda
@@ -21,7 +22,7 @@ from stepwise.scout.kinds import builds_plainly, name_of, unknown_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import Builtin, Needs, NotUnderstood, Pending, Unknown
 
-_BASE = "langchain_core.language_models.chat_models.BaseChatModel"
+_BASE = "langchain_core.language_models.BaseChatModel"
 _CLASSES = {
     "langchain_openai.chat_models.base": "ChatOpenAI BaseChatOpenAI",
     "langchain_openai.chat_models.azure": "AzureChatOpenAI",
@@ -155,7 +156,7 @@ def _build_model(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any]) 
     given = {name: containers.present(r, value) for name, value in kwargs.items() if name != "callbacks"}
     if given.get("validate_model_on_init"):
         raise NotUnderstood("a model that asks its server while it is built")
-    model = clients.build(r, make, args, given, make if isinstance(make, type) else chat_models.BaseChatModel)
+    model = clients.build(r, make, args, given, make if isinstance(make, type) else BaseChatModel)
     if callbacks is None:
         return model
     if not hasattr(type(model), "model_fields"):

@@ -15,7 +15,7 @@ from stepwise.calls.keys import REDUCERS, Identity, Unkeyable, key_of, key_or_no
 from stepwise.errors import StepwiseError
 from stepwise.scout import knowledge
 from stepwise.scout.concrete import Walk
-from stepwise.scout.kinds import name_of
+from stepwise.scout.kinds import by_class, name_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.source import is_framework
 from stepwise.scout.values import Awaitable, NotUnderstood, Pending, Unknown
@@ -46,7 +46,7 @@ _NOT_SENT = {
 _built: dict[bytes, tuple[Any, ...]] = {}
 
 
-@lru_cache(maxsize=1024)
+@by_class
 def listed_as(cls: type, names: tuple[str, ...]) -> str | None:
     """The listed class that `cls` is, or extends without changing how it works."""
     for index, base in enumerate(cls.__mro__):

@@ -15,7 +15,7 @@ from stepwise.scout.findings import Findings, Hold, Obstacle
 from stepwise.scout.kinds import is_instance, lookup, name_of
 from stepwise.scout.knowledge import knows
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import Awaitable, Facade, Raised, Unknown
+from stepwise.scout.values import Awaitable, Facade, Unknown
 
 # Packages whose handlers only trace or stream.
 TRACERS = (
@@ -93,15 +93,16 @@ def _examine(outer: Reader, handler: Any) -> Verdict:
     stops, site = type(handler) is Unknown, None
     for name in _HOOKS:
         method = lookup(cls, name)
-        if inspect.isfunction(method) and method not in (
-            lookup(BaseCallbackHandler, name),
-            lookup(AsyncCallbackHandler, name),
-        ):
-            if not method.__module__.startswith(TRACERS) or "Tracer" in method.__qualname__:
-                stops |= _could_stop(r, handler, name, method)
-                site = site or (
-                    r.found.obstacles[0].site if r.found.obstacles else r.site_of(method) if stops else None
-                )
+        defaults = lookup(BaseCallbackHandler, name), lookup(AsyncCallbackHandler, name)
+        if not inspect.isfunction(method) or method in defaults:
+            continue
+        if not method.__module__.startswith(TRACERS) or "Tracer" in method.__qualname__:
+            stops |= _could_stop(r, handler, name, method)
+            site = (
+                site
+                or (r.found.obstacles[0].site if r.found.obstacles else stops and r.site_of(method))
+                or None
+            )
     effect = Effect.WORLD if type(handler) is Unknown else r.found.gap
     stores = {
         at: (r.heap.objects[at], content) for at, content in r.heap.overlay.items() if at not in r.heap.born
@@ -143,10 +144,7 @@ def _could_stop(r: Reader, handler: Any, name: str, method: Any) -> bool:
         if type(result) is Awaitable:
             result.run()
 
-    try:
-        r.fork(Unknown(), [lambda: None, run])
-    except Raised:
-        pass
+    r.fork(Unknown(), [lambda: None, run])
     unread = bool(r.hold.effect or r.found.calls)
     r.found.gap = max(gap, r.found.gap, Effect.WORLD if r.found.calls else Effect.NONE)
     changes = r.blind_stores or id(message.fields) in r.heap.overlay

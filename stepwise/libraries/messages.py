@@ -17,7 +17,7 @@ from stepwise.scout.knowledge import add, knows, pure, under
 from stepwise.scout.known.output import shows
 from stepwise.scout.reader import Reader
 from stepwise.scout.source import is_framework
-from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, Unknown
+from stepwise.scout.values import MISSING, Awaitable, Needs, NotUnderstood, Pending, Unknown
 
 _DATA = [
     f"langchain_core.{package}."
@@ -108,7 +108,8 @@ add(
     _template,
     *under(
         "langchain_core.prompts",
-        "chat.ChatPromptTemplate.from_messages chat.ChatPromptTemplate.from_template prompt.PromptTemplate.from_template",
+        "chat.ChatPromptTemplate.from_messages chat.ChatPromptTemplate.from_template "
+        "prompt.PromptTemplate.from_template",
     ),
 )
 
@@ -133,7 +134,7 @@ def _prompt(r: Reader, prompt: Any, value: Any, mode: Mode, kwargs: dict[str, An
         names = (*prompt.input_variables, *prompt.optional_variables, *prompt.partial_variables)
         found = {name: containers.find(r, value, name) for name in names}
         if vars(prompt).get("template_format", "f-string") == "f-string":
-            value = {name: part for name, part in found.items() if part is not containers.MISSING}
+            value = {name: part for name, part in found.items() if part is not MISSING}
     return r.native(
         lambda prompt, value: prompt._format_prompt_with_error_handling(value),
         [prompt, value],

@@ -64,7 +64,7 @@ def rule(kind: Kind, r: Reader, original: Any, args: list[Any], kwargs: dict[str
 
     declared = None if r.trusted or type(owner) is Unknown else declared_of(r.settings, owner)
     name = declared and (vars(owner).get("name") or type(owner).__name__)
-    spare = {
+    spare: dict[str, Any] = {
         name: {} if name == "config" else None
         for name in kwargs
         if name not in (_given(owner, kwargs) if declared else ())

@@ -209,7 +209,7 @@ def for_subclasses(base: Any, apply: Callable[[type], None]) -> None:
     """Apply to every subclass, present and future. LangChain compares methods against the base's own."""
     inherited = vars(base).get("__init_subclass__")
 
-    def hook(cls: Any, **kwargs: Any) -> None:
+    def hook(cls: Any, /, **kwargs: Any) -> None:
         (inherited.__get__(None, cls) if inherited else super(base, cls).__init_subclass__)(**kwargs)
         apply(cls)
 
@@ -219,6 +219,7 @@ def for_subclasses(base: Any, apply: Callable[[type], None]) -> None:
 
 
 def _descendants(cls: type) -> Iterable[type]:
-    for child in type.__subclasses__(cls):
+    children: list[type] = type.__subclasses__(cls)
+    for child in children:
         yield child
         yield from _descendants(child)

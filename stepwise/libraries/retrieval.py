@@ -173,7 +173,7 @@ def _foresee(describe: Describe, r: Reader, method: Any, args: list[Any], kwargs
             given = r.real((tuple(args[1:]), kwargs))
         except Pending as problem:
             return r.foresee(request, problem.needs, pending)
-        request.key = _key(identity, method, *given, tenant)
+        request.key = _key(identity, method, given[0], given[1], tenant)
 
         def prepare() -> Any:
             own_args, own_kwargs = copy.deepcopy(given)

@@ -255,11 +255,15 @@ def _fallbacks(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, A
 
 
 @runnable("langchain_core.runnables.branch.RunnableBranch")
-def _branch(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, Any], index: int = 0) -> Any:
+def _branch(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
+    return _first_taken(r, this, value, mode, 0)
+
+
+def _first_taken(r: Reader, this: Any, value: Any, mode: Mode, index: int) -> Any:
     if index == len(this.branches):
         return run(r, this.default, value, mode)
     condition, step = this.branches[index]
-    sides = [partial(run, r, step, value, mode), partial(_branch, r, this, value, mode, kwargs, index + 1)]
+    sides = [partial(run, r, step, value, mode), partial(_first_taken, r, this, value, mode, index + 1)]
     taken = operators.truth(r, run(r, condition, value, Mode(mode.is_async)))
     return r.fork(taken, sides) if isinstance(taken, Unknown) else sides[not taken]()
 

@@ -48,7 +48,7 @@ def _carry(here: Here, function: Callable[..., Any], /, *args: Any, **kwargs: An
 
 
 def install() -> None:
-    submit = ThreadPoolExecutor.submit
+    submit: Any = ThreadPoolExecutor.submit
 
     @functools.wraps(submit)
     def submit_in_run(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

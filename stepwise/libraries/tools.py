@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from langchain_core.messages import ToolMessage
+from langchain_core.messages.tool import ToolOutputMixin
 from langchain_core.tools import base
 from pydantic import BaseModel
 
@@ -55,7 +56,7 @@ def invoke(r: Reader, tool: Any, value: Any, mode: Mode, kwargs: dict[str, Any])
 
 def as_message(r: Reader, tool: Any, content: Any, artifact: Any, call_id: Any) -> Any:
     kind = operators.kind_of(r, content)
-    if kind and issubclass(kind, base.ToolOutputMixin):
+    if kind and issubclass(kind, ToolOutputMixin):
         return content
     message = r.native(base._format_output, [content, artifact, call_id, tool.name, "success"], {}, str)
     if type(message) is not Unknown:

@@ -167,7 +167,7 @@ def _of_module(r: Reader, module: types.ModuleType, name: str) -> Any:
 def _of_own(r: Reader, obj: Any, name: str) -> Any:
     if isinstance(obj, Super):
         instance = obj.instance
-        cls = (
+        cls: Any = (
             instance
             if is_instance(instance, type)
             else instance.kind

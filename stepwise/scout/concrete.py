@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import types
 from collections import defaultdict
-from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel
 
 from stepwise.scout.heap import Heap
-from stepwise.scout.kinds import CONTAINERS, DICTS, SCALARS, VIEWS, builds_plainly, is_atom, is_data
+from stepwise.scout.kinds import CONTAINERS, DICTS, SCALARS, VIEWS, builds_plainly, by_class, is_atom, is_data
 from stepwise.scout.values import (
     MAX_ITEMS,
     MAX_TEXT,
@@ -236,7 +235,7 @@ class Settle(Walk):
         )
 
 
-@lru_cache(maxsize=4096)
+@by_class
 def _form_of(cls: type) -> str:
     if cls in VIEWS or cls is frozenset or (issubclass(cls, tuple) and is_data(cls)):
         return "sequence"

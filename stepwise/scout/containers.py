@@ -248,10 +248,10 @@ def combine(r: Reader, name: str, left: Any, right: Any) -> Any:
         extend(r, joined, right)
         return joined if kind is list else build(r, kind, joined)
     sequence, times = (left, right) if a in (list, tuple) else (right, left)
-    if name == "mul" and type(sequence) in (list, tuple) and type(times) in (int, bool):
-        if not isinstance(elements := iteration.items(r, sequence), Unknown):
-            check_size(len(elements) * times)
-            return build(r, type(sequence), elements * times)
+    repeats = name == "mul" and type(sequence) in (list, tuple) and type(times) in (int, bool)
+    if repeats and not isinstance(elements := iteration.items(r, sequence), Unknown):
+        check_size(len(elements) * times)
+        return build(r, type(sequence), elements * times)
     return MISSING
 
 

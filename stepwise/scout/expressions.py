@@ -132,7 +132,7 @@ def _boolean(f: Frame, node: ast.BoolOp, index: int = 0) -> Any:
     stop_on = isinstance(node.op, ast.Or)
     # A bool that stops the chain is known, which lets `pending and False` be decided.
     stopped = stop_on if type(value) is Unknown and value.kind is bool else value
-    sides = [lambda: stopped, partial(_boolean, f, node, index + 1)]
+    sides: list[Callable[[], Any]] = [lambda: stopped, partial(_boolean, f, node, index + 1)]
     return branch(f, _Operand(node.values[index]), value, *(sides if stop_on else sides[::-1]))
 
 

@@ -7,13 +7,16 @@ import dataclasses
 import enum
 import types
 import typing
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel
 
 from stepwise.scout.source import is_framework, is_standard
 from stepwise.scout.values import MISSING, NOTHING, Needs, Unknown
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 SCALARS = frozenset(
     {str, int, float, bool, bytes, complex, type(None), type(...), type(NotImplemented), range}
@@ -21,10 +24,24 @@ SCALARS = frozenset(
 LISTS = frozenset({list, collections.deque})
 DICTS = frozenset({dict, collections.defaultdict, collections.OrderedDict, collections.Counter})
 CONTAINERS = LISTS | DICTS | {set}
-VIEWS = frozenset(type(view) for d in ({}, collections.OrderedDict[int, int]()) for view in (d.keys(), d.values(), d.items()))  # fmt: skip
+VIEWS = frozenset(
+    type(view)
+    for d in (dict[int, int](), collections.OrderedDict[int, int]())
+    for view in (d.keys(), d.values(), d.items())
+)
 
 # Modules whose instances never change, and hold nothing that needs looking into.
-ATOM_MODULES = {"datetime", "decimal", "fractions", "uuid", "re", "pathlib", "zoneinfo", "typing", "typing_extensions"}  # fmt: skip
+ATOM_MODULES = {
+    "datetime",
+    "decimal",
+    "fractions",
+    "uuid",
+    "re",
+    "pathlib",
+    "zoneinfo",
+    "typing",
+    "typing_extensions",
+}
 # Prefixes of the qualified names of library classes that are plain data; `$` ends a name. `libraries` adds to it.
 DATA_CLASSES = [
     *(
@@ -85,6 +102,11 @@ _BUILDERS = ("__init__", "__new__", "__post_init__", "model_post_init", "__setat
 _SCHEMA_HOOKS = ("__get_pydantic_core_schema__", "__get_pydantic_json_schema__", "model_json_schema")
 
 
+def by_class(function: F) -> F:
+    """Remember what a function says of each class."""
+    return cast(F, lru_cache(maxsize=4096)(function))
+
+
 def name_of(thing: Any) -> str:
     return f"{thing.__module__}.{thing.__qualname__}"
 
@@ -102,7 +124,7 @@ def is_instance(value: Any, cls: Any) -> bool:
     return issubclass(type(value), cls)
 
 
-@lru_cache(maxsize=4096)
+@by_class
 def is_atom(cls: type) -> bool:
     if cls in SCALARS or cls in (types.GenericAlias, types.UnionType, object):
         return True
@@ -111,26 +133,25 @@ def is_atom(cls: type) -> bool:
     return name_of(cls) == "pydantic.fields.FieldInfo" or (issubclass(cls, enum.Enum) and is_data(cls))
 
 
-@lru_cache(maxsize=4096)
+@by_class
 def is_data(cls: type) -> bool:
     """Whether printing, comparing, copying or dumping an instance runs only library code."""
     if issubclass(cls, BaseModel):
         decorators = cls.__pydantic_decorators__
-        hooks = [*decorators.field_serializers.values(), *decorators.model_serializers.values()]
+        hooks: list[Any] = [*decorators.field_serializers.values(), *decorators.model_serializers.values()]
         if any(_users(hook.func) for hook in [*hooks, *decorators.computed_fields.values()]):
             return False
     return all(_listed(base) or (_pure_python(base) and not _defines(base, _HOOKS)) for base in cls.__mro__)
 
 
-@lru_cache(maxsize=4096)
+@by_class
 def builds_plainly(cls: type) -> bool:
     """Whether making an instance, its nested models included, runs only library code."""
-    seen: set[type] = set()
+    seen: set[Any] = set()
 
     def check(hint: Any) -> bool:
         if not isinstance(hint, type) or typing.get_origin(hint):
-            runs_code = callable(getattr(hint, "func", None) or getattr(hint, "discriminator", None))
-            if runs_code and _users(getattr(hint, "func", None) or hint.discriminator):
+            if _users(getattr(hint, "func", None) or getattr(hint, "discriminator", None)):
                 return False
             return all(check(argument) for argument in typing.get_args(hint))
         if hint in seen or _listed(hint) or is_atom(hint) or hint in CONTAINERS:

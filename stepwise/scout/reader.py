@@ -96,6 +96,7 @@ class Reader:
         self.on_error_path = False
         self.trusted = False  # inside a function declared free of effects
         self.busy = False  # a call or an effect has come before this point
+        self.guessing = False
         self.muted = False  # calls are noted, but not matched with the table
         self.visits: Counter[str] = Counter()
         self.live: dict[tuple[str, int], Live] = {}
@@ -172,7 +173,9 @@ class Reader:
             if self.frames and not self.frames[-1].users and not is_framework(self.frames[-1].module):
                 self.lost.add(self.frames[-1].module.partition(".")[0])
             obstacle = Obstacle(code, reason, self.step, self.site, fix, self.doubted())
-            self.found.obstacles.append(obstacle)
+            # What is done with the result of something not understood is no news.
+            if not any(other.site == self.site and other.code == code for other in self.found.obstacles[-4:]):
+                self.found.obstacles.append(obstacle)
             self.hold = self.hold.plus(Hold(effect=obstacle))
             self.count(Effect.WORLD)
             self.effects += 1
@@ -395,7 +398,7 @@ class Reader:
 
     def each(self, value: Unknown, use: Callable[[Any], Any]) -> Any:
         """Apply `use` to whichever of its options an unknown value turns out to be."""
-        return self.fork(value, [lambda option=option: use(option) for option in value.options])  # type: ignore[misc]
+        return self.fork(value, [lambda option=option: use(option) for option in value.options])
 
     def repeat(self, why: Unknown, lap: Callable[[], Any]) -> None:
         """Read a loop that runs an unknown number of times, until another lap would teach nothing."""

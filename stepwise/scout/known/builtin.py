@@ -174,7 +174,7 @@ def _enumerate(r: Reader, iterable: Any, start: Any = 0) -> Lazy:
 def _zip(r: Reader, *iterables: Any, strict: bool = False) -> Lazy:
     columns = [iteration.items(r, iterable) for iterable in iterables]
     if not any(isinstance(column, Unknown) for column in columns):
-        return iteration.lazy_over(r, r.attempt(lambda: tuple(zip(*columns, strict=strict))))  # type: ignore[call-overload]
+        return iteration.lazy_over(r, r.attempt(lambda: tuple(zip(*columns, strict=strict))))
     needs = r.needs([column for column in columns if isinstance(column, Unknown)])
     row = tuple(containers.element_of(r.heap.blurred(column, needs)) for column in columns)
     return iteration.lazy_over(r, Unknown(list, needs, item=row))

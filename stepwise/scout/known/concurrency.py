@@ -146,11 +146,11 @@ add(
 
 
 class _Loop(Facade):
-    def do_run_in_executor(self, r: Reader, executor: Any, function: Any, *args: Any) -> Future:
+    def do_run_in_executor(self, r: Reader, executor: Any, function: Any, *args: Any) -> Any:
         return (executor if isinstance(executor, Pool) else Pool()).do_submit(r, function, *args)
 
     def do_create_task(self, r: Reader, coroutine: Any, **options: Any) -> Future:
-        return _task(r, coroutine)
+        return Future(r, partial(calling.awaited, r, coroutine))
 
     def do_time(self, r: Reader) -> Unknown:
         return Unknown(float)

@@ -1,0 +1,89 @@
+"""`stepwise explain`."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from stepwise.cli.loading import load_graph, load_input
+from stepwise.graph.explaining import Call, Explanation, explain
+from stepwise.report.text import console, counted, say
+
+
+def explain_command(target: str, input_file: Path | None, as_json: bool) -> None:
+    given = load_input(input_file) if input_file else None
+    found = explain(load_graph(target), given)
+    if as_json:
+        print(json.dumps(_summary(found), indent=2))
+    else:
+        _render(console(), found)
+
+
+def _depths(found: Explanation) -> dict[str, int]:
+    def saved(calls: list[Call]) -> int:
+        return max((c.plain_wave for c in calls), default=0) - max((c.wave for c in calls), default=0)
+
+    plain = max((call.plain_wave + 1 for call in (*found.calls, *found.calls_guessing)), default=0)
+    on = plain - saved(found.calls)
+    return {"plain": plain, "on": on, "speculate": min(on, plain - saved(found.calls_guessing))}
+
+
+def _summary(found: Explanation) -> dict[str, Any]:
+    calls = [
+        {"step": c.step, "kind": c.kind, "site": c.site, "wave": c.wave + 1, "early": c.wave < c.plain_wave}
+        | {"waits": c.waits and asdict(c.waits)}
+        for c in found.calls
+    ]
+    decisions = [asdict(decision) for decision in found.decisions]
+    return {"depth": _depths(found), "complete": found.complete, "calls": calls, "decisions": decisions}
+
+
+def _short(site: str | None) -> str:
+    return (site or "").removeprefix(os.getcwd() + os.sep)
+
+
+def _render(out: Console, found: Explanation) -> None:
+    depth = _depths(found)
+    if not depth["plain"]:
+        say(out, "The scout found no model call or read to start early.", style="bold")
+    elif depth["on"] == depth["plain"]:
+        say(
+            out,
+            f"Nothing runs early: {counted(depth['plain'], 'call')} in a row, wrapped or not.",
+            style="bold",
+        )
+    else:
+        say(out, f"{depth['plain']} calls in a row become {depth['on']} (estimated).", style="bold")
+    if depth["speculate"] < depth["on"]:
+        say(out, f"With speculate=True they would become {depth['speculate']}.")
+    if found.made_up:
+        say(out, f"Read on example values for {', '.join(found.made_up)}. --input FILE gives real ones.")
+    for wave, calls in groupby(sorted(found.calls, key=lambda call: call.wave), key=lambda call: call.wave):
+        out.print()
+        say(out, f"Wave {wave + 1}", style="bold")
+        for call in calls:
+            early = "early" if call.wave < call.plain_wave else "in turn"
+            say(
+                out,
+                f"{call.step}: {call.kind} call, {early}, at {_short(call.site) or 'a library'}",
+                indent=2,
+            )
+            if call.waits and call.waits.code == "needs-answer":
+                say(out, call.waits.reason, indent=4, style="dim")
+    if found.decisions:
+        out.print()
+        say(out, "What holds calls back", style="bold")
+    for decision in found.decisions:
+        say(out, f"{decision.step}: {decision.reason} [{decision.code}]", indent=2)
+        for line in filter(None, (_short(decision.site), decision.fix)):
+            say(out, line, indent=4, wrap=False)
+    if not found.complete:
+        out.print()
+        say(out, "The scout cannot see further until the graph runs. Run it with STEPWISE_MODE=observe, "
+            "and `stepwise show` estimates the whole run.")  # fmt: skip
