@@ -26,6 +26,7 @@ def trial(target: str, value: Any, options: dict[str, Any], use_async: bool) -> 
     graph = stepwise.wrap(load_graph(target), **options)
     config: Any = {"configurable": {"thread_id": str(uuid.uuid4())}} if graph.checkpointer else None
     use_async = use_async or _async_only(graph)
+    outcome: dict[str, Any]
     with listen() as traces:
         began = time.perf_counter()
         try:

@@ -22,7 +22,7 @@ from stepwise.scout.kinds import builds_plainly, name_of, unknown_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import Builtin, Needs, NotUnderstood, Pending, Unknown
 
-_BASE = "langchain_core.language_models.BaseChatModel"
+_BASE = "langchain_core.language_models.chat_models.BaseChatModel"
 _CLASSES = {
     "langchain_openai.chat_models.base": "ChatOpenAI BaseChatOpenAI",
     "langchain_openai.chat_models.azure": "AzureChatOpenAI",

@@ -54,10 +54,21 @@ def node_of(code: CodeType, slowly: Callable[[], Any] = nullcontext) -> Function
 def _search(code: CodeType) -> Function | None:
     for _ in range(2):
         lines = linecache.getlines(code.co_filename)
-        if lines and len(lines) <= MAX_SOURCE_LINES and (node := _find("".join(lines), code)):
-            return node
+        for text in (_excerpt(lines, code.co_firstlineno), lines) if len(lines) <= MAX_SOURCE_LINES else ():
+            if node := _find("".join(text), code):
+                return node
         linecache.checkcache(code.co_filename)  # a module that was reloaded has newer lines than the cache
     return None
+
+
+def _excerpt(lines: list[str], line: int) -> list[str]:
+    """The file's head and the definition around a line, with the rest blank: a large file is slow to parse."""
+    starts = [number for number, text in enumerate(lines) if text.startswith(("def ", "async def ", "class ", "@"))]
+    starts = [number for number in starts if not lines[number - 1].startswith(("@", ")"))] or starts
+    first = max((number for number in starts if number < line), default=0)
+    last = min((number for number in starts if number >= line), default=len(lines))
+    head = min(starts[0], first) if starts else 0
+    return [*lines[:head], *["\n"] * (first - head), *lines[first:last]]
 
 
 def _find(text: str, code: CodeType) -> Function | None:
@@ -70,11 +81,18 @@ def _find(text: str, code: CodeType) -> Function | None:
         return None
     flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     # Bytecode depends on which names the unit imports, and a notebook compiles each statement alone.
-    for body in ([*_imports(tree), statement], [statement], tree.body):
-        unit = compile(ast.Module(body, []), code.co_filename, "exec", flags, dont_inherit=True)
-        if any(twin == code for twin in _codes(unit)):
+    for body in ((*_imports(tree), statement), (statement,), tuple(tree.body)):
+        if code in _compiled(body, code.co_filename, flags):
             return _pick(statement, code)
     return None
+
+
+@lru_cache(maxsize=64)
+def _compiled(body: tuple[ast.stmt, ...], file: str, flags: int) -> tuple[CodeType, ...]:
+    try:
+        return tuple(_codes(compile(ast.Module(list(body), []), file, "exec", flags, dont_inherit=True)))
+    except SyntaxError:  # the file was edited since it was loaded
+        return ()
 
 
 @lru_cache(maxsize=64)
@@ -104,10 +122,18 @@ def first_line(node: ast.stmt | ast.expr) -> int:
     return min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
 
 
+def _around(node: ast.AST, line: int) -> Iterator[ast.AST]:
+    """The node and those inside it, outermost first, without the statements that lie elsewhere."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.stmt) or first_line(child) <= line <= (child.end_lineno or 0):
+            yield from _around(child, line)
+
+
 def _pick(statement: ast.stmt, code: CodeType) -> Function | None:
     found = [
         node
-        for node in ast.walk(statement)
+        for node in _around(statement, code.co_firstlineno)
         if isinstance(node, Function)
         and first_line(node) == code.co_firstlineno
         and getattr(node, "name", "<lambda>") == code.co_name
