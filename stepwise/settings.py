@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from stepwise.errors import StepwiseError
+from stepwise.routes import Endpoint, Route, check_names
 
 FILE = Path("stepwise.toml")
 MAX_FILE_BYTES = 1_000_000
@@ -52,6 +53,21 @@ class Settings(BaseSettings):
     store_traces: bool = True
     store_max_mb: float = Field(200, gt=0)
     store_content: bool = False
+
+    endpoints: dict[str, Endpoint] = Field(default_factory=dict)
+    routes: tuple[Route, ...] = ()
+    reuse_prefixes: bool = True
+    warm_prefixes: bool = True
+    cache_marks: bool = True
+    stagger: bool = True
+    prefix_max_mb: float = Field(4000, gt=0)
+
+    @field_validator("routes")
+    @classmethod
+    def _resolve(cls, routes: tuple[Route, ...], info: ValidationInfo) -> tuple[Route, ...]:
+        if "endpoints" in info.data:  # otherwise they are wrong themselves, and reported
+            check_names(routes, info.data["endpoints"])
+        return routes
 
     @field_validator("gates", "read_only", "harmless", mode="before")
     @classmethod

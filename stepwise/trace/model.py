@@ -25,6 +25,20 @@ class Needs:
 
 
 @dataclass(slots=True)
+class Served:
+    """Where a call was answered, and the server's own account of it. What is not known is None."""
+
+    endpoint: str | None = None  # set when a route chose it
+    model: str | None = None  # the model that the route asked for
+    prefill_ms: float | None = None
+    decode_ms: float | None = None
+    evaluated_tokens: int | None = None  # prompt tokens read for this call, stepwise's own requests included
+    reused_tokens: int | None = None  # prompt tokens that were not read again
+    held_ms: float | None = None  # waited for a slot, or for another call to read a shared prefix
+    cached: bool = False  # answered from the cache across runs
+
+
+@dataclass(slots=True)
 class Span:
     """A step or a call. A subgraph's steps, and the calls inside a tool or retriever, are its children."""
 

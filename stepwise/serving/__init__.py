@@ -1,0 +1,1 @@
+"""Routes, endpoints, prefix reuse and the caches that outlive a run."""

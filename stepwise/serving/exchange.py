@@ -1,0 +1,105 @@
+"""Sending one request to its target, with prefix reuse around it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+
+import httpx2
+
+from stepwise.calls.relay import Line, Request, Response
+from stepwise.errors import warn_once
+from stepwise.serving.bodies import Fixed, Json, Payloads, Piped, encode, read_all, refusal
+from stepwise.serving.client import Carried, fetch
+from stepwise.serving.llama.api import Timings
+from stepwise.serving.prefixes import Visit
+from stepwise.serving.targets import Target
+from stepwise.serving.threads import before_exit, submit
+from stepwise.settings import Settings
+
+TOO_LONG_FIX = (
+    "Shorten the prompt, or give each slot more room: `stepwise serve MODEL --context N`, "
+    "or llama-server's -c, which -np divides among the slots."
+)
+
+
+async def exchange(settings: Settings, target: Target, body: Json, request: Request, line: Line) -> Response:
+    llama = target.endpoint.kind == "llama.cpp"
+    visit = Visit(settings, target, body, line.scope, request.timeout_s)
+    try:
+        if settings.mode == "on" and (llama or target.takes_marks):
+            await _begin(visit, line)
+        if target.name:
+            response = await _send_routed(target, encode(visit.request), request.timeout_s, line)
+        else:
+            response = await line.send(request if visit.request is body else replace(request, body=encode(visit.request)))
+    except BaseException:
+        submit(visit.end(None))
+        raise
+    if not llama:
+        submit(visit.replied(response.status))
+        return response
+    if response.status == 200:
+        return _timed(response, visit, line)
+    submit(visit.end(None))
+    return await _explained(response, target, line) if response.status == 400 else response
+
+
+async def _begin(visit: Visit, line: Line) -> None:
+    given = visit.request
+    try:
+        await line.wait(submit(visit.begin()))
+    except Exception as error:
+        if visit.settings.strict:
+            raise
+        visit.request = given
+        warn_once("prefixes", f"Prefix reuse was skipped for a call after a fault ({type(error).__name__}).")
+    line.served.held_ms = visit.held_ms or None
+    for note in visit.notes:
+        line.decide(*note)
+
+
+async def _send_routed(target: Target, body: bytes, timeout_s: float | None, line: Line) -> Response:
+    try:
+        response = await line.wait(submit(fetch(target.url, target.headers, body, timeout_s, local=target.endpoint.is_local)))
+    except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError):
+        start = "Start it (`stepwise serve MODEL`)" if target.endpoint.kind == "llama.cpp" else "Check that it is up"
+        return refusal(502, f"endpoint {target.name!r} at {target.endpoint.url} cannot be reached. {start}, or correct its url.")
+    response = replace(response, body=Carried(response.body, line))
+    if 300 <= response.status < 400:  # the caller's client would follow it, with the caller's key
+        await response.body.close()
+        return refusal(400, f"endpoint {target.name!r} answered with a redirect. Set its url to the final address.")
+    return response
+
+
+def _timed(response: Response, visit: Visit, line: Line) -> Response:
+    """The response, read as it passes for the server's own counts."""
+    payloads = Payloads(response)
+    timings: Timings | None = None
+
+    def watch(data: bytes) -> bytes:
+        nonlocal timings
+        if found := Timings.find(payloads.feed(data)):
+            timings, served = found, line.served
+            ahead = visit.lease.read if visit.lease else None
+            served.prefill_ms = found.prefill_ms + (ahead.prefill_ms if ahead else 0)
+            served.decode_ms = found.decode_ms
+            served.evaluated_tokens = found.evaluated + (ahead.evaluated if ahead else 0)
+            served.reused_tokens = min(found.cached, ahead.cached) if ahead else found.cached
+        return data
+
+    async def ended() -> None:
+        before_exit(submit(visit.end(timings)))
+
+    return replace(response, body=Piped(response.body, watch, ended))
+
+
+async def _explained(response: Response, target: Target, line: Line) -> Response:
+    """A refusal for length, with its fix. A server that the settings do not name keeps its own words."""
+    data = await read_all(response.body)
+    if b'"exceed_context_size_error"' in data:
+        error = json.loads(data)["error"]
+        line.decide("prefix.too_long", False, f"The server refused the prompt: {error['message']}.", TOO_LONG_FIX)
+        if target.endpoint.url:
+            data = encode({"error": error | {"message": f"{error['message']}. stepwise: {TOO_LONG_FIX}"}})
+    return replace(response, body=Fixed(data))

@@ -1,0 +1,1 @@
+"""llama.cpp: its server, that server's slots, and its Python binding."""

@@ -1,0 +1,113 @@
+"""A model in this process, on llama-cpp-python, with several prefixes kept warm.
+
+The binding is not safe under threads and remembers only its last prompt. So one worker owns the
+model, and what a new prompt would overwrite is first copied aside in memory. Only the attention
+cache is copied: the binding's own `save_state` adds the logits, which are far larger.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os.path
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stepwise.errors import StepwiseError
+from stepwise.serving.bodies import Json
+from stepwise.serving.formats.chat import ChatReader
+from stepwise.serving.formats.events import End, Event
+from stepwise.serving.llama.weights import DAMAGED, checked
+from stepwise.trace.model import Served
+
+WORTH_KEEPING = 64  # tokens
+
+
+@dataclass(eq=False, slots=True)
+class _Kept:
+    tokens: list[int]
+    state: ctypes.Array[ctypes.c_uint8]
+
+
+def binding() -> Any:
+    try:
+        import llama_cpp
+    except ImportError as error:
+        raise StepwiseError(
+            "An in-process endpoint needs llama-cpp-python. Install stepwise with its `local` extra, "
+            "or run the model with `stepwise serve`."
+        ) from error
+    return llama_cpp
+
+
+class Engine:
+    def __init__(self, path: Path, context: int, threads: int | None, keep_bytes: float) -> None:
+        self._binding, self._keep_bytes = binding(), keep_bytes
+        try:
+            self._model = self._binding.Llama(
+                str(checked(path)), n_ctx=context, n_threads=threads, n_threads_batch=threads, n_gpu_layers=-1, verbose=False
+            )
+        except ValueError as error:
+            raise StepwiseError(f"{str(path)!r} could not be loaded. {DAMAGED}") from error
+        # Only `generate` sees the prompt as tokens, whichever chat template made it.
+        self._generate, self._model.generate = self._model.generate, self._generate_from_prefix
+        self._kept: list[_Kept] = []
+        self._served, self._end = Served(), End()
+
+    def answer(self, arguments: Json, served: Served) -> Iterator[Event]:
+        self._served, self._end, reader = served, End(), ChatReader()
+        try:
+            for chunk in self._model.create_chat_completion(**arguments, stream=True):
+                yield from reader.read(chunk)
+        except ValueError as error:
+            if "exceed context window" not in str(error):
+                raise
+            raise StepwiseError(f"{error}. Shorten the prompt, or raise `context` for the endpoint.") from error
+        self._end.reason = reader.end.reason if reader.end else "stop"
+        yield self._end
+
+    def _generate_from_prefix(self, tokens: Sequence[int], **options: Any) -> Iterator[int]:
+        served, end, began = self._served, self._end, time.perf_counter()
+        end.input_tokens, end.cached_tokens = len(tokens), self._recall(list(tokens[:-1]))
+        served.reused_tokens, served.evaluated_tokens = end.cached_tokens, len(tokens) - end.cached_tokens
+        for token in self._generate(tokens, **options):
+            spent_ms = (time.perf_counter() - began) * 1000
+            served.prefill_ms = served.prefill_ms or spent_ms
+            served.decode_ms = spent_ms - served.prefill_ms
+            end.output_tokens += 1
+            yield token
+
+    def _recall(self, tokens: list[int]) -> int:
+        """Put the longest known prefix of the tokens in place, and return its length."""
+        model = self._model
+        current = model.input_ids[: model.n_tokens].tolist()
+        reach = _shared(tokens, current)
+        best = max(self._kept, key=lambda kept: _shared(tokens, kept.tokens), default=None)
+        if len(current) - reach >= WORTH_KEEPING:
+            self._keep(current)
+        if best and _shared(tokens, best.tokens) > reach:
+            self._kept.sort(key=lambda kept: kept is best)
+            loaded = self._binding.llama_state_seq_set_data(model.ctx, best.state, len(best.state), 0)
+            model.n_tokens = len(best.tokens) if loaded else 0
+            model.input_ids[: len(best.tokens)] = best.tokens
+            return _shared(tokens, best.tokens) if loaded else 0
+        return reach
+
+    def _keep(self, tokens: list[int]) -> None:
+        if any(len(tokens) - _shared(tokens, kept.tokens) < WORTH_KEEPING for kept in self._kept):
+            return
+        size = self._binding.llama_state_seq_get_size(self._model.ctx, 0)
+        if size > self._keep_bytes:
+            return
+        self._kept = [kept for kept in self._kept if len(kept.tokens) - _shared(tokens, kept.tokens) >= WORTH_KEEPING]
+        while size + sum(len(kept.state) for kept in self._kept) > self._keep_bytes:
+            self._kept.pop(0)
+        state = (ctypes.c_uint8 * size)()
+        self._binding.llama_state_seq_get_data(self._model.ctx, state, size, 0)
+        self._kept.append(_Kept(tokens, state))
+
+
+def _shared(ours: list[int], theirs: list[int]) -> int:
+    return len(os.path.commonprefix([ours, theirs]))

@@ -1,0 +1,102 @@
+"""Where a model request goes: the routes, the endpoints, and the restrictions on both."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from stepwise.calls.relay import Request
+from stepwise.errors import StepwiseError
+from stepwise.routes import IN_PROCESS, Endpoint
+from stepwise.scopes import Scope
+from stepwise.serving.formats import PATHS, Format
+from stepwise.settings import Settings
+
+ANTHROPIC_VERSION = "2023-06-01"
+OPENAI = "https://api.openai.com/"
+PROVIDERS = {
+    OPENAI: Endpoint.model_construct(kind="openai"),
+    "https://api.anthropic.com/": Endpoint.model_construct(kind="anthropic"),
+}
+KEY_HEADERS = ("authorization", "x-api-key")
+# Requests that carry a user's text to a model, including those whose format is not translated.
+MODEL_URL = re.compile(
+    r"/(completions?|responses|messages|count_tokens|embeddings?|embed|rerank|moderations|chat|generate"
+    r"|invoke|converse|converse-stream)(\?|$)|:(\w*[Gg]enerateContent|\w*[Ee]mbedContents?|\w*[Pp]redict)(\?|$)"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    endpoint: Endpoint
+    form: Format
+    url: str = field(repr=False)
+    headers: Mapping[str, str] = field(repr=False)
+    name: str | None = None  # set when a route chose it
+
+    @property
+    def takes_marks(self) -> bool:
+        if self.endpoint.cache_marks is not None:
+            return self.endpoint.cache_marks
+        return self.endpoint.kind == "anthropic" or self.url.startswith(OPENAI)
+
+
+def declared(settings: Settings, url: str) -> Endpoint | None:
+    """The endpoint that serves a URL to which the user's own code sends."""
+    serving = [endpoint for endpoint in settings.endpoints.values() if _serves(endpoint, url)]
+    return max(serving, key=lambda endpoint: len(endpoint.url), default=None)
+
+
+def _serves(endpoint: Endpoint, url: str) -> bool:
+    return bool(endpoint.url) and url.startswith(endpoint.url.removesuffix("/v1") + "/")
+
+
+def candidates(settings: Settings, model: str, scope: Scope) -> list[str]:
+    """The endpoints that the first matching route allows for this call, in order of preference."""
+    route = next((route for route in settings.routes if route.covers(model)), None)
+    listed = route.listed(scope.latency) if route else ()
+    return [name for name in listed if settings.endpoints[name].is_local or not scope.local_only]
+
+
+def check_local(settings: Settings, url: str) -> None:
+    if not ((endpoint := declared(settings, url)) and endpoint.is_local):
+        raise StepwiseError(
+            f"This run is local_only, and its model call would go to {urlsplit(url).hostname}, which is not "
+            "declared local. In stepwise.toml, route the model to an endpoint that has `local = true`."
+        )
+
+
+def routed(name: str, endpoint: Endpoint, request: Request, form: Format) -> Target:
+    """The target for an endpoint. The caller's headers go only to the server that they were meant for."""
+    if endpoint.kind == IN_PROCESS:
+        return Target(endpoint, "chat", "", {}, name)
+    same_server = _serves(endpoint, request.url)
+    theirs: Format = "messages" if endpoint.kind == "anthropic" else "chat"
+    if form == "responses" and endpoint.kind == "openai" and (same_server or endpoint.url.startswith(OPENAI)):
+        theirs = form
+    headers = {}
+    if same_server and not endpoint.api_key_env:
+        headers = {key: value for key, value in request.headers.items() if key in KEY_HEADERS}
+    if form == theirs == "messages" and "anthropic-beta" in request.headers:
+        headers["anthropic-beta"] = request.headers["anthropic-beta"]
+    return Target(endpoint, theirs, base_url(endpoint) + PATHS[theirs], headers | headers_for(name, endpoint), name)
+
+
+def base_url(endpoint: Endpoint) -> str:
+    """The URL to which a format's path is added, whether or not the setting ends in /v1."""
+    root = endpoint.url.removesuffix("/v1")
+    return {"anthropic": root, "llama.cpp": f"{root}/v1"}.get(endpoint.kind, endpoint.url)
+
+
+def headers_for(name: str, endpoint: Endpoint) -> dict[str, str]:
+    headers = {"anthropic-version": ANTHROPIC_VERSION} if endpoint.kind == "anthropic" else {}
+    if variable := endpoint.api_key_env:
+        key = os.environ.get(variable, "").strip()
+        if not re.fullmatch(r"[!-~]+", key):  # a client's own complaint about a header would quote it
+            problem = "does not hold a valid key" if key else "is not set"
+            raise StepwiseError(f"The variable in endpoints.{name}.api_key_env {problem}. Set {variable} to the key.")
+        headers |= {"x-api-key": key} if endpoint.kind == "anthropic" else {"authorization": f"Bearer {key}"}
+    return headers
