@@ -82,3 +82,25 @@ def compare(
     from stepwise.cli.compare import compare_command
 
     raise typer.Exit(compare_command(target, input_file, as_json, speculate=speculate, use_async=use_async))
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A .gguf file, or owner/repository[:QUANT].")],
+    flags: Annotated[list[str] | None, typer.Argument(metavar="[-- FLAGS]", help="For llama-server.")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. 0 takes a free one.")] = 8080,
+    slots: Annotated[int, typer.Option(min=1, max=256, help="Calls served at once.")] = 4,
+    context: Annotated[int, typer.Option(min=256, max=2**22, help="Tokens for each slot.")] = 4096,
+) -> None:
+    """Run a local model on llama-server, set up for prefix reuse."""
+    from stepwise.cli.serve import serve_command
+
+    serve_command(model, port, slots, context, flags or [])
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Check the settings, endpoints, GPU and prefix reuse."""
+    from stepwise.cli.doctor import doctor_command
+
+    raise typer.Exit(doctor_command(as_json))

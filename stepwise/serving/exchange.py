@@ -32,7 +32,9 @@ async def exchange(settings: Settings, target: Target, body: Json, request: Requ
         if target.name:
             response = await _send_routed(target, encode(visit.request), request.timeout_s, line)
         else:
-            response = await line.send(request if visit.request is body else replace(request, body=encode(visit.request)))
+            response = await line.send(
+                request if visit.request is body else replace(request, body=encode(visit.request))
+            )
     except BaseException:
         submit(visit.end(None))
         raise
@@ -61,14 +63,26 @@ async def _begin(visit: Visit, line: Line) -> None:
 
 async def _send_routed(target: Target, body: bytes, timeout_s: float | None, line: Line) -> Response:
     try:
-        response = await line.wait(submit(fetch(target.url, target.headers, body, timeout_s, local=target.endpoint.is_local)))
+        response = await line.wait(
+            submit(fetch(target.url, target.headers, body, timeout_s, local=target.endpoint.is_local))
+        )
     except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError):
-        start = "Start it (`stepwise serve MODEL`)" if target.endpoint.kind == "llama.cpp" else "Check that it is up"
-        return refusal(502, f"endpoint {target.name!r} at {target.endpoint.url} cannot be reached. {start}, or correct its url.")
+        start = (
+            "Start it (`stepwise serve MODEL`)"
+            if target.endpoint.kind == "llama.cpp"
+            else "Check that it is up"
+        )
+        return refusal(
+            502,
+            f"endpoint {target.name!r} at {target.endpoint.url} cannot be reached. "
+            f"{start}, or correct its url.",
+        )
     response = replace(response, body=Carried(response.body, line))
     if 300 <= response.status < 400:  # the caller's client would follow it, with the caller's key
         await response.body.close()
-        return refusal(400, f"endpoint {target.name!r} answered with a redirect. Set its url to the final address.")
+        return refusal(
+            400, f"endpoint {target.name!r} answered with a redirect. Set its url to the final address."
+        )
     return response
 
 
@@ -99,7 +113,9 @@ async def _explained(response: Response, target: Target, line: Line) -> Response
     data = await read_all(response.body)
     if b'"exceed_context_size_error"' in data:
         error = json.loads(data)["error"]
-        line.decide("prefix.too_long", False, f"The server refused the prompt: {error['message']}.", TOO_LONG_FIX)
+        line.decide(
+            "prefix.too_long", False, f"The server refused the prompt: {error['message']}.", TOO_LONG_FIX
+        )
         if target.endpoint.url:
             data = encode({"error": error | {"message": f"{error['message']}. stepwise: {TOO_LONG_FIX}"}})
     return replace(response, body=Fixed(data))

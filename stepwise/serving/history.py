@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import os.path
 import re
 import time
 from collections import OrderedDict, deque
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepwise.serving.bodies import encode
-from stepwise.serving.prompts import BYTES_PER_TOKEN, Part, Prompt
+from stepwise.serving.prompts import BYTES_PER_TOKEN, Part, Prompt, agreeing
 from stepwise.serving.store import Store
 
 KEPT, STORED, LANES = 32, 8, 128
@@ -78,12 +77,14 @@ def departure(prompt: Prompt, earlier: list[Prompt]) -> tuple[str, str] | None:
     """Where the prompt leaves an earlier one that it then rejoins, and the fix. It quotes no text."""
     reused = prompt.most_shared(earlier)
     nearest = [other for other in earlier if prompt.shared(other) == reused]
-    lost, other = max(((_rejoined(prompt, each), each) for each in nearest), key=lambda pair: pair[0], default=(0, prompt))
+    lost, other = max(
+        ((_rejoined(prompt, each), each) for each in nearest), key=lambda pair: pair[0], default=(0, prompt)
+    )
     if lost < WORTH_TELLING:
         return None
     count = prompt.equal_parts(other)
     ours, theirs = prompt.parts[count], other.parts[count]
-    offset = len(os.path.commonprefix([ours.head, theirs.head]))
+    offset = agreeing(ours.head, theirs.head)
     if offset < min(len(ours.head), len(theirs.head)):
         line = ours.head.count(b"\n", 0, offset) + 1
         where = f"at line {line}, byte {offset:,}"
@@ -96,7 +97,11 @@ def departure(prompt: Prompt, earlier: list[Prompt]) -> tuple[str, str] | None:
     )
     if ours.role == "tools":
         return reason, "Bind the same tools in the same order on every call."
-    what = "the timestamp" if _CLOCK.search(ours.head[max(offset - 24, 0) : offset + 128]) else "the text that varies"
+    what = (
+        "the timestamp"
+        if _CLOCK.search(ours.head[max(offset - 24, 0) : offset + 128])
+        else "the text that varies"
+    )
     return reason, f"Move {what} to the end of the prompt."
 
 

@@ -76,7 +76,9 @@ class Visit:
         if self._manageable() and lease.prompt.size >= WORTH_SAVING:
             lease.repeated = lease.prompt.size  # a call that will repeat it is on its way
             await self._server().warm(lease)
-        return lease.read and Served(prefill_ms=lease.read.prefill_ms, evaluated_tokens=lease.read.evaluated)
+        if not lease.read:
+            return None
+        return Served(prefill_ms=lease.read.prefill_ms, evaluated_tokens=lease.read.evaluated)
 
     def api(self) -> Api:
         keys = {name: value for name, value in self.target.headers.items() if name in KEY_HEADERS}
@@ -87,7 +89,9 @@ class Visit:
         return self.target.form == "chat" and not own
 
     def _server(self) -> Server:
-        return shared(Server, root_of(self.target.url), index(self.settings), self.settings.prefix_max_mb * 1e6)
+        return shared(
+            Server, root_of(self.target.url), index(self.settings), self.settings.prefix_max_mb * 1e6
+        )
 
     async def _lane(self) -> Lane:
         history = shared(History, index(self.settings) if self.settings.store_traces else None)
@@ -135,7 +139,11 @@ class Visit:
     async def _follow(self, begun: asyncio.Event) -> None:
         began = time.monotonic()
         with suppress(TimeoutError):
-            async with asyncio.timeout(INTERACTIVE_WAIT_S if self.scope.latency == "interactive" else PATIENT_WAIT_S):
+            async with asyncio.timeout(
+                INTERACTIVE_WAIT_S if self.scope.latency == "interactive" else PATIENT_WAIT_S
+            ):
                 await begun.wait()
         self.held_ms = (time.monotonic() - began) * 1000
-        self.notes.append(("prefix.staggered", True, "The call waited for a sibling to cache their prefix.", None))
+        self.notes.append(
+            ("prefix.staggered", True, "The call waited for a sibling to cache their prefix.", None)
+        )

@@ -10,7 +10,7 @@ to a token. A wrong match costs only speed, because the server compares the toke
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -37,10 +37,10 @@ class Part:
     head: bytes = field(default=b"", compare=False, repr=False)  # never stored
 
     def shared(self, other: Part) -> int:
-        return min(self.size, BLOCK * _agreeing(self.forward, other.forward)) if self.role == other.role else 0
+        return min(self.size, BLOCK * agreeing(self.forward, other.forward)) if self.role == other.role else 0
 
     def shared_ending(self, other: Part) -> int:
-        return min(self.size, BLOCK * _agreeing(self.backward, other.backward))
+        return min(self.size, BLOCK * agreeing(self.backward, other.backward))
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +55,7 @@ class Prompt:
         return sum(part.size for part in self.parts[:count])
 
     def equal_parts(self, other: Prompt) -> int:
-        return _agreeing(self.parts, other.parts)
+        return agreeing(self.parts, other.parts)
 
     def shared(self, other: Prompt) -> int:
         """The size of the prefix that both have, to within a block."""
@@ -109,6 +109,7 @@ def _checksums(data: bytes) -> tuple[int, ...]:
     return tuple(accumulate(blocks, lambda running, block: crc32(block, running), initial=0))[1:]
 
 
-def _agreeing(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> int:
+def agreeing(ours: Sequence[Any], theirs: Sequence[Any]) -> int:
+    """The length of the common beginning."""
     pairs = enumerate(zip(ours, theirs, strict=False))
     return next((count for count, (a, b) in pairs if a != b), min(len(ours), len(theirs)))

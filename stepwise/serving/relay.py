@@ -19,7 +19,14 @@ from stepwise.scopes import Scope
 from stepwise.serving import targets
 from stepwise.serving.bodies import Json, refusal
 from stepwise.serving.exchange import exchange
-from stepwise.serving.formats import MALFORMED, WRITERS, Format, format_of, translate_request, translate_response
+from stepwise.serving.formats import (
+    MALFORMED,
+    WRITERS,
+    Format,
+    format_of,
+    translate_request,
+    translate_response,
+)
 from stepwise.serving.formats.events import Untranslatable
 from stepwise.serving.llama.in_process import InProcess
 from stepwise.serving.llama.server import UNREACHABLE
@@ -59,7 +66,9 @@ class Serving:
             return refusal(400, str(error))
         if target and target.name and form:
             return await self._route(target, form, body, request, line)
-        response = await (exchange(self._settings, target, body, request, line) if target else line.send(request))
+        response = await (
+            exchange(self._settings, target, body, request, line) if target else line.send(request)
+        )
         self.notice(request.url, response.headers.get("server"))
         return response
 
@@ -89,9 +98,14 @@ class Serving:
         endpoint = self._known(request.url)
         return Target(endpoint, form, request.url, request.headers) if endpoint and form and body else None
 
-    async def _route(self, target: Target, form: Format, body: Json, request: Request, line: Line) -> Response:
+    async def _route(
+        self, target: Target, form: Format, body: Json, request: Request, line: Line
+    ) -> Response:
         endpoint, name = target.endpoint, target.name
-        line.served.endpoint, line.served.model = name, endpoint.model or (endpoint.path and endpoint.path.name)
+        line.served.endpoint, line.served.model = (
+            name,
+            endpoint.model or (endpoint.path.name if endpoint.path else None),
+        )
         writer = WRITERS[form](body, line.served.model or body["model"])
         try:
             outgoing = _outgoing(target, form, body)
@@ -104,7 +118,9 @@ class Serving:
             fix = f"Leave it out of the call, or route {body['model']!r} to another endpoint."
             line.decide("route.refused", False, reason, fix)
             return refusal(400, f"{reason} {fix}")
-        line.decide("route.chosen", True, f"A route sent this call for {body['model']!r} to endpoint {name!r}.")
+        line.decide(
+            "route.chosen", True, f"A route sent this call for {body['model']!r} to endpoint {name!r}."
+        )
         if endpoint.kind == IN_PROCESS:
             return response
         response = await exchange(self._settings, target, outgoing, request, line)

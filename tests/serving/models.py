@@ -1,12 +1,10 @@
 """GGUF files for tests and benchmarks, made from SmolLM2-135M-Instruct without torch.
 
-python -m tests.serving.models [LAYERS]     prints the file's path, making it if need be
+python -m tests.serving.models     makes those that are missing, and prints their paths
 """
 
 import json
-import os
 import struct
-import sys
 from pathlib import Path
 
 import gguf
@@ -19,15 +17,19 @@ FOLDER = Path(__file__).parents[2] / ".cache" / "models"
 ALL_LAYERS = 30
 
 
+def path_of(layers=ALL_LAYERS, first=0):
+    return FOLDER / f"smol-{first}-{layers}.gguf"
+
+
 def make(layers=ALL_LAYERS, first=0):
     """A q8_0 model of `layers` layers from `first` on. A cut model writes nonsense, and reads fast."""
-    path = FOLDER / f"smol-{first}-{layers}.gguf"
+    path = path_of(layers, first)
     if path.exists():
         return path
     FOLDER.mkdir(parents=True, exist_ok=True)
     source = Path(snapshot_download(SOURCE, allow_patterns=FILES))
     config = json.loads((source / "config.json").read_text())
-    draft = path.with_suffix(f".{os.getpid()}")  # test workers may make it at once
+    draft = path.with_suffix(".draft")
     writer = gguf.GGUFWriter(draft, "llama")
     _add_shape(writer, config, layers)
     _add_tokenizer(writer, source, config)
@@ -58,7 +60,9 @@ def _add_tokenizer(writer, source, config):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")  # without it, token ids silently differ
     writer.add_token_list(vocabulary)
-    writer.add_token_types([gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in vocabulary])
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in vocabulary]
+    )
     writer.add_token_merges(tokenizer["model"]["merges"])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
@@ -96,4 +100,4 @@ def _read_bf16(path):
 
 
 if __name__ == "__main__":
-    print(make(*map(int, sys.argv[1:])))
+    print(make(), make(1), make(1, first=1), sep="\n")

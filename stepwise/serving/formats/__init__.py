@@ -20,7 +20,11 @@ from stepwise.serving.formats.events import Event, Failure, Reader, Writer
 from stepwise.serving.formats.messages import MessagesReader, MessagesWriter
 
 Format = Literal["chat", "responses", "messages"]
-PATHS: dict[Format, str] = {"chat": "/chat/completions", "responses": "/responses", "messages": "/v1/messages"}
+PATHS: dict[Format, str] = {
+    "chat": "/chat/completions",
+    "responses": "/responses",
+    "messages": "/v1/messages",
+}
 WRITERS: dict[Format, type[Writer]] = {
     "chat": ChatWriter,
     "responses": responses.ResponsesWriter,
@@ -54,7 +58,9 @@ async def translate_response(response: Response, source: Format, writer: Writer)
                 if text and text != b"[DONE]":
                     yield from _events(reader, writer, json.loads(text))
         except MALFORMED as error:
-            yield Failure(f"stepwise: the endpoint's answer is not in its format ({error!r}). Check its kind.")
+            yield Failure(
+                f"stepwise: the endpoint's answer is not in its format ({error!r}). Check its kind."
+            )
         if not data:
             yield reader.end or Failure("stepwise: the endpoint stopped before the end of its answer.")
 

@@ -7,7 +7,11 @@ from collections.abc import Iterable, Iterator
 from stepwise.serving.bodies import Json, encode
 from stepwise.serving.formats.events import End, Reason, Text, ToolCall, Writer
 
-_REASONS: dict[str, Reason] = {"length": "length", "tool_calls": "tool_calls", "content_filter": "content_filter"}
+_REASONS: dict[str, Reason] = {
+    "length": "length",
+    "tool_calls": "tool_calls",
+    "content_filter": "content_filter",
+}
 
 
 def content_of(parts: list[Json]) -> str | list[Json]:
@@ -77,10 +81,18 @@ class ChatWriter(Writer):
         return self._body("chat.completion", choices=[choice], usage=self._usage())
 
     def _chunk(self, delta: Json, reason: str | None = None) -> Json:
-        return self._body("chat.completion.chunk", choices=[{"index": 0, "delta": delta, "finish_reason": reason}])
+        return self._body(
+            "chat.completion.chunk", choices=[{"index": 0, "delta": delta, "finish_reason": reason}]
+        )
 
     def _body(self, kind: str, **fields: object) -> Json:
-        return {"id": f"chatcmpl-{self.id}", "object": kind, "created": self.created, "model": self.model, **fields}
+        return {
+            "id": f"chatcmpl-{self.id}",
+            "object": kind,
+            "created": self.created,
+            "model": self.model,
+            **fields,
+        }
 
     def _usage(self) -> Json:
         return {

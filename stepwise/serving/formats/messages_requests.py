@@ -46,7 +46,10 @@ def to_chat(request: Json) -> Json:
 def _chat_tool(tool: Json) -> Json:
     if "input_schema" not in tool:
         raise Untranslatable(f"the provider's own tool {tool.get('type')!r}")
-    return {"type": "function", "function": pick(tool, "name", "description", "strict", parameters="input_schema")}
+    return {
+        "type": "function",
+        "function": pick(tool, "name", "description", "strict", parameters="input_schema"),
+    }
 
 
 def _chat_messages(turn: Json) -> Iterator[Json]:
@@ -85,7 +88,7 @@ def from_chat(chat: Json) -> Json:
         request.pop("top_p", None)
     if stop := chat.get("stop"):
         request["stop_sequences"] = [stop] if isinstance(stop, str) else stop
-    request["messages"] = turns = []
+    turns: list[Json] = request.setdefault("messages", [])
     for message in chat["messages"]:
         role, blocks = "assistant" if message["role"] == "assistant" else "user", _blocks(message)
         if message["role"] in ("system", "developer"):
@@ -142,6 +145,9 @@ def _block(part: Json) -> Json:
             return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": {"url": url}}:
             if inline := re.fullmatch(r"data:([^;]+);base64,(.*)", url, re.DOTALL):
-                return {"type": "image", "source": {"type": "base64", "media_type": inline[1], "data": inline[2]}}
+                return {
+                    "type": "image",
+                    "source": {"type": "base64", "media_type": inline[1], "data": inline[2]},
+                }
             return {"type": "image", "source": {"type": "url", "url": url}}
     raise Untranslatable(f"content of type {part['type']!r}")

@@ -29,11 +29,12 @@ def to_chat(request: Json) -> Json:
         chat["tools"] = [_function(tool, "description", "parameters", "strict") for tool in request["tools"]]
     if choice := request.get("tool_choice"):
         chat["tool_choice"] = choice if isinstance(choice, str) else _function(choice)
-    match (request.get("text") or {}).get("format"):
-        case {"type": "json_schema"} as shape:
+    shape = (request.get("text") or {}).get("format") or {}
+    match shape.get("type"):
+        case "json_schema":
             schema = pick(shape, "name", "description", "schema", "strict")
             chat["response_format"] = {"type": "json_schema", "json_schema": schema}
-        case {"type": "json_object"} as shape:
+        case "json_object":
             chat["response_format"] = shape
     return chat
 
@@ -48,7 +49,9 @@ def _append(messages: list[Json], item: Json) -> None:
     match item.get("type", "message"):
         case "message":
             role = "system" if item["role"] == "developer" else item["role"]
-            messages.append({"role": role, "content": content_of(list(map(_part, blocks_of(item["content"]))))})
+            messages.append(
+                {"role": role, "content": content_of(list(map(_part, blocks_of(item["content"]))))}
+            )
         case "function_call":
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""})
@@ -81,7 +84,9 @@ class ResponsesWriter(Writer):
         return event(payload | {"sequence_number": next(self._numbers)})
 
     def begin(self) -> Iterable[Json]:
-        return [{"type": "response.created", "response": self.whole() | {"status": "in_progress", "usage": None}}]
+        return [
+            {"type": "response.created", "response": self.whole() | {"status": "in_progress", "usage": None}}
+        ]
 
     def opened(self, place: int) -> Iterable[Json]:
         item = self._item(place) | {"status": "in_progress"}
@@ -99,12 +104,16 @@ class ResponsesWriter(Writer):
     def closed(self, place: int) -> Iterable[Json]:
         if isinstance(block := self.blocks[place], Text):
             yield self._event("output_text.done", place, content_index=0, text=block.text, logprobs=[])
-            yield self._event("content_part.done", place, content_index=0, part=self._item(place)["content"][0])
+            yield self._event(
+                "content_part.done", place, content_index=0, part=self._item(place)["content"][0]
+            )
         else:
             if not block.arguments:
                 block.arguments = "{}"
                 yield self.grown(place, block.arguments)
-            yield self._event("function_call_arguments.done", place, name=block.name, arguments=block.arguments)
+            yield self._event(
+                "function_call_arguments.done", place, name=block.name, arguments=block.arguments
+            )
         yield self._event("output_item.done", place, item=self._item(place))
 
     def finish(self) -> Iterable[Json]:
@@ -114,8 +123,13 @@ class ResponsesWriter(Writer):
     def whole(self) -> Json:
         cut = _CUT_SHORT.get(self.end.reason)
         return {
-            **{"id": f"resp_{self.id}", "object": "response", "created_at": self.created, "model": self.model},
-            **{"tools": [], "tool_choice": "auto", "parallel_tool_calls": True},
+            "id": f"resp_{self.id}",
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model,
+            "tools": [],
+            "tool_choice": "auto",
+            "parallel_tool_calls": True,
             **pick(self.request, "tools", "tool_choice", "parallel_tool_calls", "text"),
             "status": "incomplete" if cut else "completed",
             "incomplete_details": cut and {"reason": cut},
@@ -134,7 +148,12 @@ class ResponsesWriter(Writer):
         if isinstance(block := self.blocks[place], Text):
             part = {"type": "output_text", "text": block.text, "annotations": []}
             return item | {"type": "message", "role": "assistant", "content": [part]}
-        return item | {"type": "function_call", "call_id": block.id, "name": block.name, "arguments": block.arguments}
+        return item | {
+            "type": "function_call",
+            "call_id": block.id,
+            "name": block.name,
+            "arguments": block.arguments,
+        }
 
     def _item_id(self, place: int) -> str:
         return f"{'msg' if isinstance(self.blocks[place], Text) else 'fc'}_{self.id}{place}"

@@ -88,9 +88,14 @@ class Api:
             again = {"prompt": [*_PROBE, _PROBE[0]], "id_slot": first["id_slot"]}
             if not (await self.need("/completion", once | again))["timings"]["cache_n"]:
                 return None
-        odds = [(top["id"], round(top["logprob"], 4)) for top in first["completion_probabilities"][0]["top_logprobs"]]
+        odds = [
+            (top["id"], round(top["logprob"], 4))
+            for top in first["completion_probabilities"][0]["top_logprobs"]
+        ]
         meta = (await self.need("/v1/models"))["data"][0]["meta"]
-        return digest(odds, meta, props["build_info"], props["total_slots"], _file_version(props["model_path"]))
+        return digest(
+            odds, meta, props["build_info"], props["total_slots"], _file_version(props["model_path"])
+        )
 
 
 def _file_version(path: str) -> tuple[int, int] | None:

@@ -8,7 +8,6 @@ cache is copied: the binding's own `save_state` adds the logits, which are far l
 from __future__ import annotations
 
 import ctypes
-import os.path
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from stepwise.serving.bodies import Json
 from stepwise.serving.formats.chat import ChatReader
 from stepwise.serving.formats.events import End, Event
 from stepwise.serving.llama.weights import DAMAGED, checked
+from stepwise.serving.prompts import agreeing
 from stepwise.trace.model import Served
 
 WORTH_KEEPING = 64  # tokens
@@ -47,7 +47,12 @@ class Engine:
         self._binding, self._keep_bytes = binding(), keep_bytes
         try:
             self._model = self._binding.Llama(
-                str(checked(path)), n_ctx=context, n_threads=threads, n_threads_batch=threads, n_gpu_layers=-1, verbose=False
+                str(checked(path)),
+                n_ctx=context,
+                n_threads=threads,
+                n_threads_batch=threads,
+                n_gpu_layers=-1,
+                verbose=False,
             )
         except ValueError as error:
             raise StepwiseError(f"{str(path)!r} could not be loaded. {DAMAGED}") from error
@@ -64,7 +69,9 @@ class Engine:
         except ValueError as error:
             if "exceed context window" not in str(error):
                 raise
-            raise StepwiseError(f"{error}. Shorten the prompt, or raise `context` for the endpoint.") from error
+            raise StepwiseError(
+                f"{error}. Shorten the prompt, or raise `context` for the endpoint."
+            ) from error
         self._end.reason = reader.end.reason if reader.end else "stop"
         yield self._end
 
@@ -83,31 +90,29 @@ class Engine:
         """Put the longest known prefix of the tokens in place, and return its length."""
         model = self._model
         current = model.input_ids[: model.n_tokens].tolist()
-        reach = _shared(tokens, current)
-        best = max(self._kept, key=lambda kept: _shared(tokens, kept.tokens), default=None)
+        reach = agreeing(tokens, current)
+        best = max(self._kept, key=lambda kept: agreeing(tokens, kept.tokens), default=None)
         if len(current) - reach >= WORTH_KEEPING:
             self._keep(current)
-        if best and _shared(tokens, best.tokens) > reach:
+        if best and agreeing(tokens, best.tokens) > reach:
             self._kept.sort(key=lambda kept: kept is best)
             loaded = self._binding.llama_state_seq_set_data(model.ctx, best.state, len(best.state), 0)
             model.n_tokens = len(best.tokens) if loaded else 0
             model.input_ids[: len(best.tokens)] = best.tokens
-            return _shared(tokens, best.tokens) if loaded else 0
+            return agreeing(tokens, best.tokens) if loaded else 0
         return reach
 
     def _keep(self, tokens: list[int]) -> None:
-        if any(len(tokens) - _shared(tokens, kept.tokens) < WORTH_KEEPING for kept in self._kept):
+        if any(len(tokens) - agreeing(tokens, kept.tokens) < WORTH_KEEPING for kept in self._kept):
             return
         size = self._binding.llama_state_seq_get_size(self._model.ctx, 0)
         if size > self._keep_bytes:
             return
-        self._kept = [kept for kept in self._kept if len(kept.tokens) - _shared(tokens, kept.tokens) >= WORTH_KEEPING]
+        self._kept = [
+            kept for kept in self._kept if len(kept.tokens) - agreeing(tokens, kept.tokens) >= WORTH_KEEPING
+        ]
         while size + sum(len(kept.state) for kept in self._kept) > self._keep_bytes:
             self._kept.pop(0)
         state = (ctypes.c_uint8 * size)()
         self._binding.llama_state_seq_get_data(self._model.ctx, state, size, 0)
         self._kept.append(_Kept(tokens, state))
-
-
-def _shared(ours: list[int], theirs: list[int]) -> int:
-    return len(os.path.commonprefix([ours, theirs]))

@@ -41,7 +41,9 @@ class Files:
         if (rows := await self._store.aget(self._key)) is not None:
             used = {file.number: file.used for file in self._files.values()}
             self._files = {
-                number: File(number, Prompt.from_json(parts), disk_bytes, save_ms, max(at, used.get(number, 0)))
+                number: File(
+                    number, Prompt.from_json(parts), disk_bytes, save_ms, max(at, used.get(number, 0))
+                )
                 for number, parts, disk_bytes, save_ms, at in rows
             }
 
@@ -102,7 +104,9 @@ class Files:
     async def _record(self, changes: dict[int, File | None]) -> None:
         self._files = {number: file for number, file in (self._files | changes).items() if file}
         used = {file.number: file.used for file in self._files.values()}
-        added = [[f.number, f.prompt.to_json(), f.disk_bytes, f.save_ms, f.used] for f in changes.values() if f]
+        added = [
+            [f.number, f.prompt.to_json(), f.disk_bytes, f.save_ms, f.used] for f in changes.values() if f
+        ]
 
         def change(rows: list[Any] | None) -> list[Any]:
             kept = [row for row in rows or () if row[0] not in changes]

@@ -94,7 +94,9 @@ class InProcess:
         if not answer.wanted:
             return
         try:
-            self._engine = self._engine or Engine(endpoint.path, endpoint.context, endpoint.threads, self._keep_bytes)
+            self._engine = self._engine or Engine(
+                endpoint.path, endpoint.context, endpoint.threads, self._keep_bytes
+            )
             for event in self._engine.answer(arguments, line.served):
                 coming.set_result(link := _Link(event))
                 coming = link.next
@@ -109,7 +111,11 @@ def _arguments(request: Json) -> Json:
     only(request, _PASSED + _FIELDS)
     if request.get("n") not in (None, 1):
         raise Untranslatable("the field 'n'")
-    arguments = pick(request, *_PASSED) | pick(request, "max_tokens") | pick(request, max_tokens="max_completion_tokens")
+    arguments = (
+        pick(request, *_PASSED)
+        | pick(request, "max_tokens")
+        | pick(request, max_tokens="max_completion_tokens")
+    )
     arguments["messages"] = list(map(_message, request["messages"]))
     match request.get("response_format"):
         case {"json_schema": {"schema": schema}}:
@@ -130,4 +136,7 @@ def _message(message: Json) -> Json:
     content = content_of(blocks_of(message.get("content")))
     if not isinstance(content, str):
         raise Untranslatable("content other than text")
-    return message | {"role": "system" if message["role"] == "developer" else message["role"], "content": content}
+    return message | {
+        "role": "system" if message["role"] == "developer" else message["role"],
+        "content": content,
+    }

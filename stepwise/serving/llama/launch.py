@@ -48,7 +48,9 @@ def reuse_flags(slots: int, context: int, folder: Path) -> list[str]:
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise StepwiseError(f"{folder} cannot be made: {error.strerror}. Set STEPWISE_HOME elsewhere.") from error
+        raise StepwiseError(
+            f"{folder} cannot be made: {error.strerror}. Set STEPWISE_HOME elsewhere."
+        ) from error
     return ["-np", str(slots), "-c", str(slots * context), "--slot-save-path", str(folder), "--swa-full"]
 
 
@@ -64,9 +66,9 @@ def free_port(wanted: int = 0) -> int:
 
 
 class Supervisor:
-    """A llama-server for the length of a `with` block. `say` is given each line that it logs."""
+    """One llama-server, from `start` to `stop`. `say` is given each line that it logs."""
 
-    def __init__(self, model: Path, flags: Sequence[str], port: int = 0, say: Callable[[str], None] = len) -> None:
+    def __init__(self, model: Path, flags: Sequence[str], port: int, say: Callable[[str], None]) -> None:
         self._model, self._say = model, say
         executable = program()
         self.port = free_port(port)
@@ -74,13 +76,6 @@ class Supervisor:
         # The address comes last, where no other flag can override it.
         self._command = [executable, "-m", str(model), *flags, "--host", HOST, "--port", str(self.port)]
         self._log: deque[str] = deque(maxlen=200)
-
-    def __enter__(self) -> Supervisor:
-        self.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
 
     def start(self) -> None:
         """Return once the model is loaded."""
@@ -121,7 +116,9 @@ class Supervisor:
             self.stop()
             crashes.append(time.monotonic())
             if len(crashes) == MOST_CRASHES and crashes[-1] - crashes[0] < CRASH_WINDOW_S:
-                raise StepwiseError(f"llama-server ended {MOST_CRASHES} times in a minute. {self._diagnosis()}")
+                raise StepwiseError(
+                    f"llama-server ended {MOST_CRASHES} times in a minute. {self._diagnosis()}"
+                )
             crashed()
             self.start()
 
@@ -144,5 +141,7 @@ class Supervisor:
         if re.search(r"corrupted or incomplete|failed to read|gguf_init", "\n".join(errors)):
             return f"{str(self._model)!r} is damaged or incomplete. {DAMAGED} {said}"
         if re.search(r"out of memory|failed to allocate", "\n".join(errors)):
-            return f"The model does not fit in memory. Lower --context or --slots, or use a smaller one. {said}"
+            return (
+                f"The model does not fit in memory. Lower --context or --slots, or use a smaller one. {said}"
+            )
         return f"llama-server stopped. Check the flags, and that this build supports the model. {said}"

@@ -128,7 +128,9 @@ class Server:
         slot.holder, slot.task, slot.prompt, slot.filing = lease, None, lease.prompt, cold
         if file and choice.restore:
             if await files.restore(lease.api, file, slot.number):
-                lease.notes.append(("prefix.restored", True, "A saved prefix was restored into the slot.", None))
+                lease.notes.append(
+                    ("prefix.restored", True, "A saved prefix was restored into the slot.", None)
+                )
             else:
                 lease.reach, cold = 0, lease.prompt.size
         if cold >= read_ahead_from:
@@ -173,7 +175,9 @@ class Server:
         unsaved = lease.prompt.size - filed
         awaited = any(worth_waiting([slot], other.prompt, filed) for other in self._waiting)
         share = SAVING_SHARE_IF_REPEATED if lease.repeated - filed >= WORTH_SAVING else SAVING_SHARE
-        cheap = not self._ms_per_byte or files.estimate(lease.prompt)[1] <= share * unsaved * self._ms_per_byte
+        cheap = (
+            not self._ms_per_byte or files.estimate(lease.prompt)[1] <= share * unsaved * self._ms_per_byte
+        )
         if awaited or (unsaved >= WORTH_SAVING and cheap):
             slot.filing = 0
             if not await files.save(lease.api, lease.prompt, slot.number):

@@ -1,0 +1,105 @@
+"""Hands a request of httpx or httpx2 to the run's relay, and gives back that library's kind of response."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from stepwise.calls.relay import Body, Line, Relay, Request, Response, finish
+from stepwise.scopes import Scope
+
+Decide = Callable[[str, bool, str, str | None], None]
+
+
+class HttpxLine(Line):
+    """`onward` is the transport's own method, which is a coroutine function unless `blocking`."""
+
+    def __init__(
+        self,
+        library: ModuleType,
+        onward: Callable[[Any], Any],
+        scope: Scope,
+        decide: Decide,
+        *,
+        blocking: bool,
+    ) -> None:
+        super().__init__(scope, blocking=blocking)
+        self._library, self._onward, self._decide = library, onward, decide
+
+    async def through(self, relay: Relay, native: Any) -> Any:
+        self._native = native
+        self._content = native.read() if self._blocking else await native.aread()
+        timeout_s = native.extensions.get("timeout", {}).get("read")
+        response = await relay.handle(
+            Request(str(native.url), dict(native.headers), self._content, timeout_s), self
+        )
+        if isinstance(response.body, _Incoming):  # nothing came between, so the reply is the transport's own
+            return response.body.reply
+        headers = dict(response.headers)
+        if headers.pop("content-encoding", None) or response.status != 200:
+            headers.pop("content-length", None)
+        stream = _outgoing(self._library, self._blocking)(response.body)
+        return self._library.Response(response.status, headers=headers, stream=stream)
+
+    async def send(self, request: Request) -> Response:
+        native = self._native
+        if request.body is not self._content:
+            framing = ("content-length", "transfer-encoding")
+            headers = [
+                (name, value) for name, value in native.headers.raw if name.decode().lower() not in framing
+            ]
+            native = self._library.Request(
+                "POST", native.url, headers=headers, content=request.body, extensions=native.extensions
+            )
+        reply = self._onward(native) if self._blocking else await self._onward(native)
+        return Response(reply.status_code, reply.headers, _Incoming(reply, self._blocking))
+
+    def decide(self, code: str, applied: bool, reason: str, fix: str | None = None) -> None:
+        self._decide(code, applied, reason, fix)
+
+
+class _Incoming:
+    def __init__(self, reply: Any, blocking: bool) -> None:
+        self.reply, self._blocking = reply, blocking
+        self._chunks: Any = None
+
+    async def read(self) -> bytes:
+        self._chunks = self._chunks or (
+            self.reply.iter_bytes() if self._blocking else self.reply.aiter_bytes()
+        )
+        data: bytes = next(self._chunks, b"") if self._blocking else await anext(self._chunks, b"")
+        return data
+
+    async def close(self) -> None:
+        if self._blocking:
+            self.reply.close()
+        else:
+            await self.reply.aclose()
+
+
+class _Outgoing:
+    def __init__(self, body: Body) -> None:
+        self._body = body
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(lambda: finish(self._body.read()), b"")
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while data := await self._body.read():
+            yield data
+
+    def close(self) -> None:
+        finish(self._body.close())
+
+    async def aclose(self) -> None:
+        await self._body.close()
+
+
+@cache
+def _outgoing(library: ModuleType, blocking: bool) -> type[_Outgoing]:
+    """A client checks that a stream is of its own library's class."""
+    return type(
+        "RelayedStream", (_Outgoing, library.SyncByteStream if blocking else library.AsyncByteStream), {}
+    )

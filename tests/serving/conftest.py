@@ -1,0 +1,54 @@
+import shutil
+
+import pytest
+
+from tests.serving import models
+from tests.serving.llama import Llama
+from tests.serving.strict import Strict
+
+
+@pytest.fixture
+def gguf():
+    def find(layers=1, first=0):
+        path = models.path_of(layers, first)
+        if not path.exists():
+            pytest.skip("The test models are not made. Run: python -m tests.serving.models")
+        return path
+
+    return find
+
+
+@pytest.fixture
+def installed():
+    if not shutil.which("llama-server"):
+        pytest.skip("llama-server is not on the PATH.")
+
+
+@pytest.fixture
+def llama(installed, gguf, tmp_path):
+    """Starts servers on the one-layer model, which reads fast and writes nonsense."""
+    started = []
+
+    def start(flags, *, saves=True, layers=1):
+        (tmp_path / "slots").mkdir(exist_ok=True)
+        started.append(Llama(gguf(layers), flags, tmp_path / "slots" if saves else None))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.stop()
+
+
+@pytest.fixture
+def strict():
+    """Starts stand-ins, and fails the test if one of them had to refuse a request."""
+    started = []
+
+    def start(**options):
+        started.append(Strict(**options))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.close()
+    assert not [complaint for server in started for complaint in server.complaints]
