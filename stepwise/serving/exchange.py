@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
+from concurrent.futures import Future
 from dataclasses import replace
 
 import httpx2
@@ -12,11 +14,14 @@ from stepwise.errors import warn_once
 from stepwise.serving.bodies import Fixed, Json, Payloads, Piped, encode, read_all, refusal
 from stepwise.serving.client import Carried, fetch
 from stepwise.serving.llama.api import Timings
+from stepwise.serving.llama.server import WORTH_SAVING
 from stepwise.serving.prefixes import Visit
+from stepwise.serving.prompts import BYTES_PER_TOKEN
 from stepwise.serving.targets import Target
 from stepwise.serving.threads import before_exit, submit
 from stepwise.settings import Settings
 
+LINGERING = 0.02  # the share of its prefill time for which a call's end waits to see its prefix saved
 TOO_LONG_FIX = (
     "Shorten the prompt, or give each slot more room: `stepwise serve MODEL --context N`, "
     "or llama-server's -c, which -np divides among the slots."
@@ -103,9 +108,15 @@ def _timed(response: Response, visit: Visit, line: Line) -> Response:
         return data
 
     async def ended() -> None:
-        before_exit(submit(visit.end(timings)))
+        ending = before_exit(submit(visit.end(timings)))
+        if timings and visit.lease and timings.evaluated * BYTES_PER_TOKEN >= WORTH_SAVING:
+            await line.wait(submit(_briefly(ending, LINGERING * timings.prefill_ms / 1000)))
 
     return replace(response, body=Piped(response.body, watch, ended))
+
+
+async def _briefly(future: Future[None], most_s: float) -> None:
+    await asyncio.wait([asyncio.wrap_future(future)], timeout=most_s)
 
 
 async def _explained(response: Response, target: Target, line: Line) -> Response:

@@ -103,7 +103,7 @@ def anthropic_reply(body, usage):
                 {"type": "content_block_delta", "index": index, "delta": {"type": kind, field: piece}}
             )
         head.append({"type": "content_block_stop", "index": index})
-    end = {"type": "message_delta", "delta": stop, "usage": {"output_tokens": usage["output_tokens"]}}
+    end = {"type": "message_delta", "delta": stop, "usage": usage}
     return providers.sse(head, [end, {"type": "message_stop"}])
 
 

@@ -73,8 +73,8 @@ class Api:
         """An unknown action is a 400 with --slot-save-path, and a 501 without."""
         return (await self.ask("/slots/0?action=none", {}))[0] == 400
 
-    async def identify(self, props: Json) -> str | None:
-        """A name for the model, build and flags, or None if the server clears its idle slots.
+    async def identify(self, props: Json) -> tuple[str | None, float]:
+        """A name for the model, build and flags (None if idle slots are cleared), and the ms for a token.
 
         The server would restore a file from other weights of the same shape, and tells no hash of
         its own. So the name includes the model's odds on a fixed prompt, which every layer affects.
@@ -83,19 +83,19 @@ class Api:
         """
         once = {"n_predict": 1, "temperature": 0}
         first = await self.need("/completion", once | {"prompt": _PROBE, "n_probs": 8, "cache_prompt": False})
+        token_ms = first["timings"]["prompt_ms"] / len(_PROBE)
         if props["total_slots"] > 1:
             await self.need("/completion", once | {"prompt": [_PROBE[-1]]})
             again = {"prompt": [*_PROBE, _PROBE[0]], "id_slot": first["id_slot"]}
             if not (await self.need("/completion", once | again))["timings"]["cache_n"]:
-                return None
+                return None, token_ms
         odds = [
             (top["id"], round(top["logprob"], 4))
             for top in first["completion_probabilities"][0]["top_logprobs"]
         ]
         meta = (await self.need("/v1/models"))["data"][0]["meta"]
-        return digest(
-            odds, meta, props["build_info"], props["total_slots"], _file_version(props["model_path"])
-        )
+        file = _file_version(props["model_path"])
+        return digest(odds, meta, props["build_info"], props["total_slots"], file), token_ms
 
 
 def _file_version(path: str) -> tuple[int, int] | None:

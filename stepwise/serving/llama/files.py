@@ -54,10 +54,10 @@ class Files:
         return max(useful, key=lambda pair: (pair[1], -pair[0].disk_bytes), default=(None, 0))
 
     def estimate(self, prompt: Prompt) -> tuple[float, float]:
-        """The bytes and milliseconds that saving would take, by the saves so far."""
+        """The bytes and milliseconds that saving would take. A slow save is noise, so the quickest counts."""
         files = self._files.values()
-        scale = prompt.size / (sum(file.prompt.size for file in files) or 1)
-        return scale * sum(file.disk_bytes for file in files), scale * sum(file.save_ms for file in files)
+        disk_bytes = max((file.disk_bytes / file.prompt.size for file in files), default=0)
+        return prompt.size * disk_bytes, prompt.size * min((f.save_ms / f.prompt.size for f in files), default=0)
 
     async def restore(self, api: Api, file: File, slot: int) -> bool:
         file.used = time.time()

@@ -3,14 +3,16 @@
     first call    ├── read the prompt ──┤ save ├── answer ──▶
     its siblings  ├─────────── wait ───────────┤ restore ├─ read the rest ─┤── answer ──▶
 
-A slot cannot be saved while it writes an answer, so a long cold prompt is read by a request of its
-own, and the call then finds it in place. Saving is held to a small share of the time that reading
-took, unless the prefix has been seen twice.
+A slot cannot be saved while it writes an answer. So when siblings are waiting, the first call's prompt
+is read by a request of its own, and the call then finds it in place. A call that comes alone is sent
+as it is, and a sibling that comes later waits for its end, for at most twice the time of the reading.
+Saving is held to a small share of the time that reading took, unless the prefix is known to recur.
 """
 
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,7 +30,8 @@ from stepwise.serving.store import Store
 
 WORTH_SAVING = 1024  # bytes of prompt
 WORTH_SHARING = 2048
-SAVING_SHARE, SAVING_SHARE_IF_REPEATED = 0.03, 0.5
+# The most that may be spent, as a share of the time that reading the prompt takes.
+GATHERING, SAVING, SAVING_IF_EVICTED, SAVING_IF_REPEATED = 0.01, 0.03, 0.15, 0.5
 GRACE_S = 0.05  # a real call that is about to arrive goes before a warming one
 ABANDONED_S = 2.0
 UNREACHABLE = (httpx2.TransportError, ConnectionError)  # the call itself will report these
@@ -56,12 +59,10 @@ class Server:
     def __init__(self, root: str, store: Store, max_bytes: float) -> None:
         self._watch = Watch(store, max_bytes)
         self._calls: WeakSet[Lease] = WeakSet()
-        self._waiting: set[Lease] = set()
         self._warming: Lease | None = None
         self._unclaimed: Prompt | None = None  # warmed where the server chooses slots, and not yet used
         self._recent: list[Prompt] = []
         self._changed = asyncio.Event()
-        self._ms_per_byte = 0.0
 
     async def enter(self, lease: Lease) -> None:
         """Give the call a slot that holds as much of its prompt as can be had, or leave it to the server."""
@@ -69,7 +70,7 @@ class Server:
         self._recent = [*self._recent[-15:], lease.prompt]
         try:
             async with asyncio.timeout(lease.api.timeout_s):
-                await self._prepare(lease, WORTH_SHARING)
+                await self._prepare(lease)
                 while not lease.slot and self._warming and self._shares(lease, self._warming.prompt):
                     await self._wait(lease)
         except (*UNREACHABLE, TimeoutError):
@@ -88,7 +89,7 @@ class Server:
             if timings and lease.slot and lease.slot.holder is lease and not lease.read:
                 self._learn(lease, timings)
                 with suppress(*UNREACHABLE):
-                    await self._save(lease, lease.slot)
+                    await self._save_own(lease, lease.slot)
         finally:
             self._release(lease, timings)
 
@@ -100,7 +101,7 @@ class Server:
         self._warming = lease
         try:
             with suppress(*UNREACHABLE):
-                await self._prepare(lease, WORTH_SAVING)
+                await self._prepare(lease)
                 # Left to itself, the server overwrites a slot that shares much with a new prompt.
                 new = lease.prompt.most_shared(self._recent) * 4 < lease.prompt.size
                 if self._watch.obstacle and new and not self._unclaimed:
@@ -113,7 +114,7 @@ class Server:
             self._warming = None
             self._release(lease, lease.read)
 
-    async def _prepare(self, lease: Lease, read_ahead_from: int) -> None:
+    async def _prepare(self, lease: Lease) -> None:
         if lease.prompt.size < WORTH_SAVING and not self._watch.slots:
             return
         choice, file = await self._acquire(lease)
@@ -122,34 +123,49 @@ class Server:
                 lease.notes.append(("prefix.server_chooses", False, *self._watch.obstacle))
             return
         lease.reach, cold = choice.reach, lease.prompt.size - choice.reach
-        if lease is self._warming and cold < read_ahead_from:
+        if lease is self._warming and cold < WORTH_SAVING:
             return
         slot = lease.slot = choice.slot
-        slot.holder, slot.task, slot.prompt, slot.filing = lease, None, lease.prompt, cold
+        evicted, slot.prompt = slot.prompt, lease.prompt
+        slot.holder, slot.task, slot.filing, slot.due = lease, None, cold, math.inf
+        if evicted.size - evicted.shared(lease.prompt) >= WORTH_SAVING:  # as the server's own cache would
+            await self._save(lease.api, slot, evicted, SAVING_IF_EVICTED)
         if file and choice.restore:
             if await files.restore(lease.api, file, slot.number):
-                lease.notes.append(
-                    ("prefix.restored", True, "A saved prefix was restored into the slot.", None)
-                )
+                lease.notes.append(("prefix.restored", True, "A saved prefix was restored into the slot.", None))
             else:
                 lease.reach, cold = 0, lease.prompt.size
-        if cold >= read_ahead_from:
+        await self._read_ahead(lease, slot, cold)
+        self._announce()
+
+    async def _read_ahead(self, lease: Lease, slot: Slot, cold: int) -> None:
+        reading_s = cold * self._watch.ms_per_byte / 1000
+        if cold >= WORTH_SHARING and not self._awaited(lease, slot, lease.reach):
+            await asyncio.sleep(min(GRACE_S, GATHERING * reading_s))
+        if lease is self._warming or (cold >= WORTH_SHARING and self._awaited(lease, slot, lease.reach)):
             lease.read = await lease.api.prefill(lease.request, slot.number)
             if lease.read:
                 self._learn(lease, lease.read)
-                await self._save(lease, slot)
-        slot.filing = None
-        self._announce()
+                await self._save_own(lease, slot)
+            slot.due = 0
+        else:
+            slot.due = time.monotonic() + 2 * reading_s if cold >= WORTH_SHARING else 0
+
+    def _awaited(self, lease: Lease, slot: Slot, reach: int) -> bool:
+        others = (other for other in self._calls if other is not lease and not other.slot and not other.sent)
+        return any(worth_waiting(slot, other.prompt, reach) for other in others)
 
     async def _acquire(self, lease: Lease) -> tuple[Choice | None, File | None]:
         await self._watch.look(lease.api)
         while files := self._watch.files:
             self._reclaim()
             file, filed = files.best(lease.prompt)
-            choice = choose(self._watch.slots, lease.prompt, filed)
-            if choice and not worth_waiting(self._watch.slots, lease.prompt, choice.reach):
+            choice, now = choose(self._watch.slots, lease.prompt, filed), time.monotonic()
+            filing = [slot for slot in self._watch.slots if slot.due > now]
+            dues = [slot.due for slot in filing if choice and worth_waiting(slot, lease.prompt, choice.reach)]
+            if choice and not dues:
                 return choice, file
-            if not await self._wait(lease) and not any(slot.filing is not None for slot in self._watch.slots):
+            if not await self._wait(lease, min(dues, default=math.inf) - now) and not filing:
                 await self._watch.look(lease.api)
         return None, None
 
@@ -157,36 +173,35 @@ class Server:
         """Free the slots of calls whose replies were never read or closed, once the server is done."""
         for slot in self._watch.idle:
             sent = slot.holder.sent if isinstance(slot.holder, Lease) else None
-            if sent and slot.filing is None and sent + ABANDONED_S < self._watch.looked:
+            if sent and slot.due < math.inf and sent + ABANDONED_S < self._watch.looked:
                 slot.holder, slot.used = None, time.monotonic()
 
     def _learn(self, lease: Lease, timings: Timings) -> None:
         total = timings.evaluated + timings.cached
         if timings.evaluated * BYTES_PER_TOKEN >= WORTH_SAVING:
-            self._ms_per_byte = timings.prefill_ms / timings.evaluated * total / lease.prompt.size
+            self._watch.ms_per_byte = timings.prefill_ms / timings.evaluated * total / lease.prompt.size
         if lease.reach >= WORTH_SHARING and timings.cached < 16 and total * BYTES_PER_TOKEN >= WORTH_SHARING:
             reason = "The server read a prefix again that was in its slot, so it chooses slots itself."
             self._watch.stand_back(reason, "If the model has sliding-window attention, add: --swa-full")
 
-    async def _save(self, lease: Lease, slot: Slot) -> None:
-        if not (files := self._watch.files):
-            return
-        _, filed = files.best(lease.prompt)
-        unsaved = lease.prompt.size - filed
-        awaited = any(worth_waiting([slot], other.prompt, filed) for other in self._waiting)
-        share = SAVING_SHARE_IF_REPEATED if lease.repeated - filed >= WORTH_SAVING else SAVING_SHARE
-        cheap = (
-            not self._ms_per_byte or files.estimate(lease.prompt)[1] <= share * unsaved * self._ms_per_byte
-        )
-        if awaited or (unsaved >= WORTH_SAVING and cheap):
-            slot.filing = 0
-            if not await files.save(lease.api, lease.prompt, slot.number):
-                slot.prompt, lease.reach = Prompt(), 0
+    async def _save_own(self, lease: Lease, slot: Slot) -> None:
+        if files := self._watch.files:
+            _, filed = files.best(lease.prompt)
+            share = SAVING_IF_REPEATED if lease.repeated - filed >= WORTH_SAVING else SAVING
+            slot.filing, slot.due = 0, math.inf
+            await self._save(lease.api, slot, lease.prompt, math.inf if self._awaited(lease, slot, filed) else share)
+
+    async def _save(self, api: Api, slot: Slot, prompt: Prompt, share: float) -> None:
+        if files := self._watch.files:
+            unsaved = prompt.size - files.best(prompt)[1]
+            cheap = files.estimate(prompt)[1] <= share * unsaved * self._watch.ms_per_byte
+            if unsaved >= WORTH_SAVING and cheap and not await files.save(api, prompt, slot.number):
+                slot.prompt = Prompt()
 
     def _release(self, lease: Lease, timings: Timings | None) -> None:
         slot, lease.slot = lease.slot, None
         if slot and slot.holder is lease:
-            slot.holder, slot.filing, slot.used = None, None, time.monotonic()
+            slot.holder, slot.due, slot.used = None, 0, time.monotonic()
             slot.answer_size = timings.generated * BYTES_PER_TOKEN if timings else 0
             if not (timings or lease.read):
                 slot.prompt = Prompt()
@@ -195,16 +210,14 @@ class Server:
     def _shares(self, lease: Lease, prompt: Prompt) -> bool:
         return lease.prompt.shared(prompt) * 2 >= prompt.size
 
-    async def _wait(self, lease: Lease) -> bool:
+    async def _wait(self, lease: Lease, most_s: float = math.inf) -> bool:
         """Wait for any change, or for the time to look again. Returns whether there was a change."""
         changed, began = self._changed, time.monotonic()
-        self._waiting.add(lease)
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(LOOK_EVERY_S):
+                async with asyncio.timeout(min(most_s, LOOK_EVERY_S)):
                     await changed.wait()
         finally:
-            self._waiting.discard(lease)
             lease.held_ms += (time.monotonic() - began) * 1000
         return changed.is_set()
 

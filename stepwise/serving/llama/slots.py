@@ -17,7 +17,8 @@ class Slot:
     answer_size: int = 0
     used: float = 0.0
     holder: object | None = None
-    filing: int | None = None  # while it is read in or saved: the bytes that it has to read first
+    due: float = 0.0  # until then, its prompt is expected to be saved soon
+    filing: int = 0  # the bytes that it has to read before that
     running: bool = False  # the server was still at work on a call that we gave up
 
 
@@ -53,10 +54,6 @@ def choose(slots: list[Slot], prompt: Prompt, filed: int) -> Choice | None:
     return min(choices, key=cost, default=None)
 
 
-def worth_waiting(slots: list[Slot], prompt: Prompt, reach: int) -> list[Slot]:
-    """The slots that are about to file much more of the prompt than can be had now."""
-    return [
-        slot
-        for slot in slots
-        if slot.filing is not None and prompt.shared(slot.prompt) - reach >= max(SMALL, slot.filing // 4)
-    ]
+def worth_waiting(slot: Slot, prompt: Prompt, reach: int) -> bool:
+    """Whether the slot's file would hold much more of the prompt than can be had now."""
+    return prompt.shared(slot.prompt) - reach >= max(SMALL, slot.filing // 4)

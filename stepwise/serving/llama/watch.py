@@ -15,6 +15,7 @@ from stepwise.serving.history import digest
 from stepwise.serving.llama.api import SPLIT_FLAGS, Api
 from stepwise.serving.llama.files import Files
 from stepwise.serving.llama.slots import Slot
+from stepwise.serving.prompts import BYTES_PER_TOKEN
 from stepwise.serving.store import Store
 
 LOOK_EVERY_S = 1.0  # while our own calls are running, which a restart would have ended
@@ -30,6 +31,7 @@ class Watch:
         self.idle: list[Slot] = []  # those that the server had no work in at the last look
         self.files: Files | None = None
         self.obstacle: tuple[str, str | None] | None = None  # why slots are not managed, and the fix
+        self.ms_per_byte = 0.0  # to read a prompt
         self.looked = 0.0  # when the last look began
         self._store, self._max_bytes = store, max_bytes
         self._ended = self._resting_until = 0.0
@@ -79,13 +81,14 @@ class Watch:
         trusted = "media_marker" in props and any("id_task" in row for row in told)
         known = await self._store.aget(f"servers/{instance}") if trusted else None
         if known is None:
-            known = {"identity": await api.identify(props)}
+            known = dict(zip(("identity", "token_ms"), await api.identify(props), strict=True))
             self._store.set(f"servers/{instance}", known, ttl_s=86400 if known["identity"] else 600)
             told = await api.need("/slots")
         if not known["identity"]:
             return self.stand_back("The server clears idle slots, so it chooses them itself.", FLAGS_FIX)
         files = Files(known["identity"], self._store, self._max_bytes)
         await files.refresh()
+        self.ms_per_byte = known["token_ms"] / BYTES_PER_TOKEN
         self.slots = [Slot(row["id"], row.get("id_task", UNUSED)) for row in told]
         self.files, self._instance, self.obstacle = files, instance, None
 
