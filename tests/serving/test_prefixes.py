@@ -217,11 +217,38 @@ def test_tools_are_refused_where_the_template_would_drop_them(llama, strict):
         )
 
 
+def test_a_call_that_comes_alone_is_computed_exactly_as_on_the_bare_server(llama):
+    server = llama(SPLIT)
+    model = server.client(logprobs=True, top_logprobs=3)
+
+    def work():
+        answers = [model.invoke([("system", SHORTER), ("user", question)]) for question in QUESTIONS]
+        return [(answer.response_metadata["logprobs"], answer.usage_metadata) for answer in answers]
+
+    bare = work()
+    server.restart()
+    assert run(work, **server.declared)[0] == bare
+
+
+def test_a_sibling_that_comes_late_still_shares_the_prefix(llama):
+    server = llama(SPLIT)
+    ask = asker(server)
+
+    def late(question):
+        while question != QUESTIONS[0] and sum("processing task" in line for line in server.log) < 4:
+            time.sleep(0.005)  # until the first call is on the server, after the three probes
+        return ask(question)
+
+    run(lambda: at_once(late, QUESTIONS), **server.declared)
+    assert server.evaluated() <= 2400
+
+
 def test_greedy_answers_of_the_whole_model_are_unchanged(llama):
     server = llama(SPLIT, layers=30)
     system = f"Answer in one sentence. Ignore these words: {text('noise', 300)}."
     questions = [f"What is the capital of {country}?" for country in ("France", "Italy", "Japan")]
-    ask = asker(server, system, max_tokens=8)
+    # Past the answer, the likeliest tokens differ by less than the bare server's own cache moves them.
+    ask = asker(server, system, max_tokens=20, stop=["."])
     bare = list(map(ask, questions))
     server.restart()
     assert run(lambda: at_once(ask, questions), **server.declared)[0] == bare and "Paris" in bare[0]

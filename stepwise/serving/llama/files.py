@@ -57,7 +57,9 @@ class Files:
         """The bytes and milliseconds that saving would take. A slow save is noise, so the quickest counts."""
         files = self._files.values()
         disk_bytes = max((file.disk_bytes / file.prompt.size for file in files), default=0)
-        return prompt.size * disk_bytes, prompt.size * min((f.save_ms / f.prompt.size for f in files), default=0)
+        return prompt.size * disk_bytes, prompt.size * min(
+            (f.save_ms / f.prompt.size for f in files), default=0
+        )
 
     async def restore(self, api: Api, file: File, slot: int) -> bool:
         file.used = time.time()
