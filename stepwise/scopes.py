@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args
 from stepwise.errors import StepwiseError
 
 Latency = Literal["interactive", "near_real_time", "background"]
+DURATION = r"\s*(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -48,7 +49,7 @@ current: ContextVar[Scope] = ContextVar("stepwise_scope", default=Scope())  # no
 
 def seconds(duration: Any) -> float:
     """The seconds in a duration such as "200ms" or "6h"."""
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*", str(duration))
+    found = re.fullmatch(DURATION, str(duration))
     if not found:
         raise StepwiseError(f"{duration!r} is not a duration. Write a number and ms, s, m, h or d, as in '6h'.")
     return float(found[1]) * _SECONDS[found[2]]

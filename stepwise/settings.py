@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,6 +15,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from stepwise.errors import StepwiseError
 from stepwise.routes import Endpoint, Route, check_names
+from stepwise.scopes import DURATION
 
 FILE = Path("stepwise.toml")
 MAX_FILE_BYTES = 1_000_000
@@ -61,6 +63,16 @@ class Settings(BaseSettings):
     cache_marks: bool = True
     stagger: bool = True
     prefix_max_mb: float = Field(4000, gt=0)
+    cache_retrievals: str | None = None  # a time to live
+    cache_embeddings: str | None = None
+    cache_max_mb: float = Field(500, gt=0)
+
+    @field_validator("cache_retrievals", "cache_embeddings")
+    @classmethod
+    def _check_duration(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(DURATION, value):
+            raise ValueError("write a number and ms, s, m, h or d, as in '6h'")
+        return value
 
     @field_validator("routes")
     @classmethod

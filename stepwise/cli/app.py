@@ -21,11 +21,14 @@ INPUT = typer.Option("--input", metavar="FILE", help="A JSON file with the graph
 
 
 @app.command()
-def demo() -> None:
+def demo(
+    local: Annotated[bool, typer.Option("--local", help="Use a real small model, on llama-server.")] = False,
+    model: Annotated[str | None, typer.Option(help="Another model for --local, as for serve.")] = None,
+) -> None:
     """Run a support agent plain, then wrapped. Needs no key."""
-    from stepwise.cli.demo.command import demo_command
+    from stepwise.cli.demo.command import SMALL_MODEL, demo_command
 
-    raise typer.Exit(demo_command())
+    raise typer.Exit(demo_command(model or (SMALL_MODEL if local else None)))
 
 
 @app.command()
@@ -104,3 +107,24 @@ def doctor(as_json: AsJson = False) -> None:
     from stepwise.cli.doctor import doctor_command
 
     raise typer.Exit(doctor_command(as_json))
+
+
+cache = typer.Typer(rich_markup_mode=None)
+app.add_typer(cache, name="cache")
+
+
+@cache.callback(invoke_without_command=True)
+def list_cache(context: typer.Context, as_json: AsJson = False) -> None:
+    """Show or clear what is kept across runs."""
+    from stepwise.cli.cache import list_command
+
+    if context.invoked_subcommand is None:
+        list_command(as_json)
+
+
+@cache.command()
+def clear(tenant: Annotated[str | None, typer.Option(help="Only this tenant's reads.")] = None) -> None:
+    """Remove cached retrievals, embeddings and prefixes."""
+    from stepwise.cli.cache import clear_command
+
+    clear_command(tenant)

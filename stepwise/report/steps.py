@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from stepwise.plan.tree import Node, waited
+from stepwise.trace.model import Served
 
 OUTSIDE = "(outside any step)"
 
@@ -34,6 +35,7 @@ class Call:
     start_ms: float
     end_ms: float
     waited_ms: float
+    served: Served | None
 
 
 @dataclass
@@ -145,7 +147,7 @@ def _row(node: Node, parent: int | None, depth: int, spent: dict[int, list[int]]
 def _call(node: Node) -> Call:
     span = node.span
     times = (node.start, node.end, node.got - node.asked)
-    return Call(span.id, span.kind, span.name, span.how, span.status, span.site, *times)
+    return Call(span.id, span.kind, span.name, span.how, span.status, span.site, *times, span.served)
 
 
 def _network(models: list[Node]) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from stepwise.plan.timing import timing
 from stepwise.plan.tree import Tree, grow
+from stepwise.report.served import Serving, serving
 from stepwise.report.steps import Step, Tokens, count_tokens, rows, tokens
 from stepwise.trace.model import Decision, Trace
 
@@ -61,6 +62,7 @@ class Summary:
     early_calls: int
     merged_calls: int
     wasted: Wasted
+    serving: Serving
     estimates: Estimates
     resumed: bool
     resumes: Resumes | None
@@ -98,6 +100,7 @@ def summarise(trace: Trace, *, paused: Trace | None = None, warnings: Sequence[s
         early_calls=sum(span.how == "early" for span in trace.spans),
         merged_calls=sum(span.how == "merged" for span in trace.spans),
         wasted=_wasted(tree),
+        serving=serving(trace),
         estimates=Estimates(
             times.plain_ms,
             None if times.on_ms is None else total - times.on_ms,

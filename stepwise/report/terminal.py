@@ -6,7 +6,7 @@ import time
 
 from rich.console import Console
 
-from stepwise.report import waterfall
+from stepwise.report import served, waterfall
 from stepwise.report.summary import Summary
 from stepwise.report.text import counted, duration, printable, say
 from stepwise.trace.model import Decision
@@ -23,7 +23,7 @@ def render(out: Console, summary: Summary) -> None:
     if summary.steps:
         waterfall.draw(out, summary.steps, summary.total_ms)
         out.print()
-    for line in _totals(summary):
+    for line in _totals(summary) + served.lines(summary.serving):
         say(out, line)
     _declined(out, [decision for decision in summary.decisions if not decision.applied])
 

@@ -46,11 +46,17 @@ class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
         return super().fetch(mode, filename, value, read)
 
 
+def _inode(path: Path) -> int | None:
+    return path.stat().st_ino if path.exists() else None
+
+
 class Store:
     def __init__(self, folder: Path, max_mb: float) -> None:
         self.folder = folder / f"v{VERSION}"
+        self._database = self.folder / diskcache.core.DBNAME
         self._max_bytes = int(max_mb * 1e6)
         self._cache: diskcache.Cache | None = None
+        self._inode: int | None = None
         self._resting_until = 0.0
         self._worker = Worker("store")
 
@@ -78,13 +84,14 @@ class Store:
 
         await self._await(self._submit(job))
 
-    def census(self) -> tuple[Counter[str | None], int]:
+    def census(self) -> tuple[Counter[str], int]:
         """How many live rows have each tag, and the bytes on disk."""
         try:
             cache = self._open()
             cache.expire()
-            with closing(sqlite3.connect(self.folder / diskcache.core.DBNAME)) as database:
-                return Counter(tag for (tag,) in database.execute("SELECT tag FROM Cache")), cache.volume()
+            with closing(sqlite3.connect(self._database)) as database:
+                rows = database.execute("SELECT tag FROM Cache WHERE tag IS NOT NULL")
+                return Counter(tag for (tag,) in rows), cache.volume()
         except FAULTS as error:
             raise StepwiseError(self._describe(error)) from error
 
@@ -123,10 +130,11 @@ class Store:
             return None
 
     def _open(self) -> diskcache.Cache:
-        if self._cache is None:
+        if self._cache is None or _inode(self._database) != self._inode:  # it was cleared
             self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             self.folder.mkdir(0o700, exist_ok=True)
             self._cache = diskcache.Cache(self.folder, WAIT_S / 2, _BytesOnly, size_limit=self._max_bytes)
+            self._inode = _inode(self._database)
         return self._cache
 
     def _fail(self, error: Exception) -> None:

@@ -140,6 +140,8 @@ def _checked(span: Span) -> Span:
     _in_range(span.start_ms, span.end_ms, span.asked_ms, span.got_ms, span.queue_ms)
     _in_range(span.network_ms, span.connect_ms, span.first_token_ms)
     _in_range(span.input_tokens, span.output_tokens, span.cached_tokens, span.retries)
+    if told := span.served:
+        _in_range(told.prefill_ms, told.decode_ms, told.held_ms, told.evaluated_tokens, told.reused_tokens)
     return span
 
 

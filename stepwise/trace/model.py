@@ -68,6 +68,7 @@ class Span:
     provider: str | None = None
     host: str | None = None
     content: dict[str, Any] | None = None  # "input" and "output", only under `store_content`
+    served: Served | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,5 +101,6 @@ class Trace:
     resumed: bool = False
     scout_ms: float = 0.0  # CPU time
     dropped_spans: int = 0
+    warmed_tokens: int = 0  # prompt tokens that a local model evaluated ahead of the calls
     spans: list[Span] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)

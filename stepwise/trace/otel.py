@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 import time
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from stepwise.trace.model import Span, Trace
@@ -152,6 +153,8 @@ def _attributes(span: Span) -> dict[str, Any]:
         return attributes
     first_s = None if span.first_token_ms is None else span.first_token_ms / 1000
     waited_ms = None if span.asked_ms is None or span.got_ms is None else span.got_ms - span.asked_ms
+    if span.served:
+        attributes |= {f"stepwise.served.{name}": value for name, value in asdict(span.served).items()}
     return attributes | {
         "gen_ai.provider.name": span.provider,
         "gen_ai.response.time_to_first_chunk": first_s,

@@ -123,7 +123,9 @@ def hub(gguf):
         def do_GET(self):
             listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
             data = weights if self.path.endswith("/tiny-Q4_K_M.gguf") else json.dumps(listing).encode()
-            self.send_response_only(200 if "owner/tiny-GGUF" in self.path else 404)
+            found = "owner/tiny-GGUF" in self.path
+            data = data if found else b'{"error": "Repository not found"}'
+            self.send_response_only(200 if found else 404)
             for name, value in {
                 "content-length": len(data),
                 "etag": '"1"',

@@ -1,0 +1,79 @@
+"""The cache of retrievals and embeddings across runs. It is off until a setting gives a time to live."""
+
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from stepwise.scopes import seconds
+from stepwise.serving.history import digest
+from stepwise.serving.store import Store
+from stepwise.serving.threads import shared
+from stepwise.settings import Settings
+
+
+@dataclass(frozen=True)
+class Holding:
+    kind: str
+    tenant: str | None
+    entries: int
+
+
+def store(settings: Settings) -> Store:
+    return shared(Store, settings.home / "cache" / "reads", settings.cache_max_mb)
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The answers of one kind for one tenant. Keys may hold credentials, so only digests are stored."""
+
+    store: Store
+    kind: str
+    tenant: str | None
+    ttl_s: float
+
+    def get(self, key: bytes) -> Any:
+        return self._fresh(self.store.get(self._name(key)))
+
+    async def aget(self, key: bytes) -> Any:
+        return self._fresh(await self.store.aget(self._name(key)))
+
+    def put(self, key: bytes, value: Any) -> None:
+        row = {"at": time.time(), "value": value}
+        self.store.set(self._name(key), row, ttl_s=self.ttl_s, tag=_tag(self.kind, self.tenant))
+
+    def _fresh(self, row: Any) -> Any:
+        """The reader's time to live holds too, in case it is shorter than the writer's was."""
+        match row:
+            case {"at": float(at), "value": value} if time.time() - at < self.ttl_s:
+                return value
+        return None
+
+    def _name(self, key: bytes) -> str:
+        return digest(self.kind, self.tenant, key.hex())
+
+
+def shelf(settings: Settings, kind: str, tenant: str | None) -> Shelf | None:
+    ttl = {"retrieval": settings.cache_retrievals, "embedding": settings.cache_embeddings}.get(kind)
+    return Shelf(store(settings), kind, tenant, seconds(ttl)) if ttl and settings.mode == "on" else None
+
+
+def holdings(settings: Settings) -> tuple[list[Holding], int]:
+    """What the cache holds, and its bytes on disk."""
+    counts, size = store(settings).census()
+    return [Holding(*_untag(tag), count) for tag, count in sorted(counts.items())], size
+
+
+def forget(settings: Settings, tenant: str) -> int:
+    return sum(store(settings).evict(_tag(kind, tenant)) for kind in ("retrieval", "embedding"))
+
+
+def _tag(kind: str, tenant: str | None) -> str:
+    return json.dumps([kind, tenant])
+
+
+def _untag(tag: str) -> tuple[str, str | None]:
+    kind, tenant = json.loads(tag)
+    return kind, tenant
