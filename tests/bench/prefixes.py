@@ -41,11 +41,10 @@ def cases(tokens):
 
 
 def first_token_s(stream, call):
+    messages = [{"role": "system", "content": call[0]}, {"role": "user", "content": call[1]}]
     began = time.perf_counter()
-    return [
-        time.perf_counter() - began
-        for _ in stream([{"role": "system", "content": call[0]}, {"role": "user", "content": call[1]}])
-    ][1]  # noqa: RUF015
+    _role, first, *_ = (time.perf_counter() - began for _ in stream(messages))
+    return first
 
 
 class Server:
@@ -143,13 +142,12 @@ def started(name, options):
 
 def send(system, prompts, parallel):
     def work():
-        ask = partial(first_token_s, system.stream)
-        return at_once(ask, prompts) if parallel else list(map(ask, prompts))
+        ask, began = partial(first_token_s, system.stream), time.perf_counter()
+        waits = at_once(ask, prompts) if parallel else list(map(ask, prompts))
+        return statistics.mean(waits), time.perf_counter() - began
 
-    began = time.perf_counter()
-    waits, trace = run(work, **system.settings) if system.settings else (work(), None)
-    total_s = time.perf_counter() - began
-    return system.evaluated(trace), statistics.mean(waits or [0]), total_s
+    times, trace = run(work, **system.settings) if system.settings else (work(), None)
+    return system.evaluated(trace), *times
 
 
 def measure(name, options, before, restart, prompts, parallel):

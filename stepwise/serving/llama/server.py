@@ -31,7 +31,8 @@ from stepwise.serving.store import Store
 WORTH_SAVING = 1024  # bytes of prompt
 WORTH_SHARING = 2048
 # The most that may be spent, as a share of the time that reading the prompt takes.
-GATHERING, SAVING, SAVING_IF_EVICTED, SAVING_IF_REPEATED = 0.01, 0.03, 0.15, 0.5
+GATHERING, SAVING, SAVING_IF_EVICTED, SAVING_IF_REPEATED = 0.005, 0.03, 0.15, 0.5
+MOST_GATHERING_S = 0.02
 GRACE_S = 0.05  # a real call that is about to arrive goes before a warming one
 ABANDONED_S = 2.0
 UNREACHABLE = (httpx2.TransportError, ConnectionError)  # the call itself will report these
@@ -143,7 +144,7 @@ class Server:
     async def _read_ahead(self, lease: Lease, slot: Slot, cold: int) -> None:
         reading_s = cold * self._watch.ms_per_byte / 1000
         if cold >= WORTH_SHARING and not self._awaited(lease, slot, lease.reach):
-            await asyncio.sleep(min(GRACE_S, GATHERING * reading_s))
+            await asyncio.sleep(min(MOST_GATHERING_S, GATHERING * reading_s))
         if lease is self._warming or (cold >= WORTH_SHARING and self._awaited(lease, slot, lease.reach)):
             lease.read = await lease.api.prefill(lease.request, slot.number)
             if lease.read:
