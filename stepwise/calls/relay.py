@@ -4,14 +4,14 @@
                       ◀─Response──
 
 A relay is written once, as coroutines that await only their `Line` and the bodies of responses.
-For a sync caller those block and never suspend, so `finish` runs the coroutine with no event loop.
+For a sync caller those block and never suspend, so `waiting.finish` runs the coroutine with no event loop.
 """
 
 from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -71,6 +71,20 @@ class Line(ABC):
             future.cancel()
 
 
+class Shelf(Protocol):
+    """One tenant's answers of one kind, kept across runs. A fault is a miss, which is None."""
+
+    def get(self, key: bytes) -> Any: ...
+
+    async def aget(self, key: bytes) -> Any: ...
+
+    def put(self, key: bytes, value: Any, asked_at: float) -> str | None:
+        """Store in the background, or give the reason why not. `asked_at` is in seconds since the epoch."""
+
+    def outdate(self) -> None:
+        """The source was written to, so no tenant may have what was read before now."""
+
+
 class Relay(Protocol):
     def wants(self, url: str, scope: Scope) -> bool:
         """Whether a POST to this URL should go through `handle`. It is asked of every one."""
@@ -80,16 +94,18 @@ class Relay(Protocol):
 
     async def handle(self, request: Request, line: Line) -> Response: ...
 
+    def is_local(self, host: str | None) -> bool:
+        """Whether a `local_only` run may send to this host and port."""
+
+    def reroutes(self, model: str, scope: Scope) -> bool:
+        """Whether a route would take a call for this model."""
+
+    @property
+    def warms(self) -> bool:
+        """Whether any call could go to a server for which `warm` does something."""
+
     def warm(self, request: Request, scope: Scope) -> Future[Served | None] | None:
         """Start evaluating the prompt of a request that a later one will extend, where that helps."""
 
-
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine of a relay whose line is blocking."""
-    try:
-        coroutine.send(None)
-    except StopIteration as stop:
-        result: T = stop.value
-        return result
-    coroutine.close()
-    raise RuntimeError("A relay awaited something other than its line.")
+    def shelf(self, kind: str, scope: Scope) -> Shelf | None:
+        """The cache across runs, if the user asked for it."""

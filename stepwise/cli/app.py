@@ -26,9 +26,10 @@ def demo(
     model: Annotated[str | None, typer.Option(help="Another model for --local, as for serve.")] = None,
 ) -> None:
     """Run a support agent plain, then wrapped. Needs no key."""
-    from stepwise.cli.demo.command import SMALL_MODEL, demo_command
+    from stepwise.cli.demo.command import demo_command
+    from stepwise.cli.demo.local import local_demo_command
 
-    raise typer.Exit(demo_command(model or (SMALL_MODEL if local else None)))
+    raise typer.Exit(local_demo_command(model) if local or model else demo_command())
 
 
 @app.command()

@@ -7,7 +7,8 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from stepwise.calls.relay import Body, Line, Relay, Request, Response, finish
+from stepwise.calls.relay import Body, Line, Relay, Request, Response
+from stepwise.calls.waiting import finish
 from stepwise.scopes import Scope
 
 Decide = Callable[[str, bool, str, str | None], None]

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from stepwise.libraries import lasting
 from stepwise.scopes import seconds
+from stepwise.serving.formats import MALFORMED
 from stepwise.serving.history import digest
 from stepwise.serving.store import Store
 from stepwise.serving.threads import shared
@@ -35,21 +38,32 @@ class Shelf:
     ttl_s: float
 
     def get(self, key: bytes) -> Any:
-        return self._fresh(self.store.get(self._name(key)))
+        return self._fresh(self.store.get(self._name(key)), self.store.get(self._written))
 
     async def aget(self, key: bytes) -> Any:
-        return self._fresh(await self.store.aget(self._name(key)))
+        return self._fresh(await self.store.aget(self._name(key)), await self.store.aget(self._written))
 
-    def put(self, key: bytes, value: Any) -> None:
-        row = {"at": time.time(), "value": value}
+    def put(self, key: bytes, value: Any, asked_at: float) -> str | None:
+        try:
+            row = {"at": asked_at, "value": lasting.encode(value)}
+        except lasting.Unstorable as problem:
+            return f"it holds {problem}, which JSON cannot"
         self.store.set(self._name(key), row, ttl_s=self.ttl_s, tag=_tag(self.kind, self.tenant))
-
-    def _fresh(self, row: Any) -> Any:
-        """The reader's time to live holds too, in case it is shorter than the writer's was."""
-        match row:
-            case {"at": float(at), "value": value} if time.time() - at < self.ttl_s:
-                return value
         return None
+
+    def outdate(self) -> None:
+        self.store.set(self._written, time.time())
+
+    def _fresh(self, row: Any, written: Any) -> Any:
+        """The reader's time to live holds too, in case it is shorter than the writer's was."""
+        with suppress(*MALFORMED):
+            if row["at"] > max(time.time() - self.ttl_s, written or 0):
+                return lasting.decode(row["value"])
+        return None
+
+    @property
+    def _written(self) -> str:
+        return f"written/{self.kind}"
 
     def _name(self, key: bytes) -> str:
         return digest(self.kind, self.tenant, key.hex())

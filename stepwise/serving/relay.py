@@ -12,11 +12,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from stepwise.calls.relay import Line, Request, Response
+from stepwise.calls.relay import Line, Request, Response, Shelf
 from stepwise.errors import StepwiseError
 from stepwise.routes import IN_PROCESS, Endpoint
 from stepwise.scopes import Scope
-from stepwise.serving import targets
+from stepwise.serving import recall, targets
 from stepwise.serving.bodies import Json, refusal
 from stepwise.serving.exchange import exchange
 from stepwise.serving.formats import (
@@ -72,9 +72,24 @@ class Serving:
         self.notice(request.url, response.headers.get("server"))
         return response
 
+    def is_local(self, host: str | None) -> bool:
+        return targets.is_local(self._settings, host)
+
+    def reroutes(self, model: str, scope: Scope) -> bool:
+        return self._routing and bool(targets.candidates(self._settings, model, scope))
+
+    def shelf(self, kind: str, scope: Scope) -> Shelf | None:
+        return recall.shelf(self._settings, kind, scope.tenant)
+
+    @property
+    def warms(self) -> bool:
+        settings = self._settings
+        known = bool(_llama_servers) or any(each.kind == "llama.cpp" for each in settings.endpoints.values())
+        return known and settings.mode == "on" and settings.warm_prefixes and settings.reuse_prefixes
+
     def warm(self, request: Request, scope: Scope) -> Future[Served | None] | None:
         settings, form, body = self._settings, format_of(request.url), _parsed(request)
-        if settings.mode == "on" and settings.warm_prefixes and settings.reuse_prefixes and form:
+        if self.warms and form:
             with suppress(StepwiseError):  # the call itself will be refused
                 target = self._target(request, form, body, scope)
                 if target and target.endpoint.kind == "llama.cpp":

@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from stepwise.calls.relay import Request
 from stepwise.errors import StepwiseError
+from stepwise.libraries.clients import host_of, is_loopback
 from stepwise.routes import IN_PROCESS, Endpoint
 from stepwise.scopes import Scope
 from stepwise.serving.formats import PATHS, Format
@@ -61,11 +61,17 @@ def candidates(settings: Settings, model: str, scope: Scope) -> list[str]:
     return [name for name in listed if settings.endpoints[name].is_local or not scope.local_only]
 
 
+def is_local(settings: Settings, host: str | None) -> bool:
+    """The settings decide for a host that they describe, since a port on loopback may be a tunnel."""
+    described = [each.local for each in settings.endpoints.values() if each.url and host_of(each.url) == host]
+    return all(described) if described else is_loopback(host)
+
+
 def check_local(settings: Settings, url: str) -> None:
-    if not ((endpoint := declared(settings, url)) and endpoint.is_local):
+    if not is_local(settings, host_of(url)):
         raise StepwiseError(
-            f"This run is local_only, and its model call would go to {urlsplit(url).hostname}, which is not "
-            "declared local. In stepwise.toml, route the model to an endpoint that has `local = true`."
+            f"This run is local_only, and its model call would go to {host_of(url)}. "
+            "In stepwise.toml, route the model to an endpoint that has `local = true`."
         )
 
 

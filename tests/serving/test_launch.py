@@ -181,6 +181,13 @@ def test_a_port_in_use_and_an_unknown_flag(installed, gguf):
     )
 
 
+def test_the_local_demo(installed, gguf):
+    result = command("demo", "--local", "--model", gguf(), LLAMA_ARG_THREADS="1")
+    assert result.returncode == 0 and "Prefix hit rate" in result.stdout and "write_reply" in result.stdout
+    serving = json.loads(command("show", "--json").stdout)["serving"]
+    assert serving["prefill_ms"] > 0 and serving["decode_ms"] > 0 and 0 <= serving["hit_rate"] < 1
+
+
 def test_no_server_on_the_path(tmp_path):
     result = command("serve", "model.gguf", PATH=str(tmp_path))
     assert result.returncode == 2 and "Install llama.cpp" in result.stderr

@@ -35,8 +35,8 @@ def demo_command() -> int:
     out = console()
     say(out, INTRODUCTION)
     out.print()
-    _stay_local()
-    with _stand_in() as url:
+    stay_local()
+    with stand_in() as url:
         import stepwise
         from stepwise.cli.demo.agent import SupportAgent
 
@@ -44,10 +44,10 @@ def demo_command() -> int:
         agent.ask(
             "Warm up.", "A client's first call loads its code, which would count against the plain run."
         )
-        plain, plain_ms = _timed(agent.graph())
+        plain, plain_ms = timed(agent.graph())
         say(out, f"plain   {duration(plain_ms):>9}")
         with listen() as traces:
-            wrapped, wrapped_ms = _timed(stepwise.wrap(agent.graph(), mode="on"))
+            wrapped, wrapped_ms = timed(stepwise.wrap(agent.graph(), mode="on"))
     say(out, f"wrapped {duration(wrapped_ms):>9}  {plain_ms / wrapped_ms:.1f}x as fast", style="bold")
     say(
         out,
@@ -61,12 +61,12 @@ def demo_command() -> int:
     return 0 if plain == wrapped else 1
 
 
-def _timed(graph: Any) -> tuple[Any, float]:
+def timed(graph: Any) -> tuple[Any, float]:
     began = time.perf_counter()
     return graph.invoke(dict(CASE)), (time.perf_counter() - began) * 1000
 
 
-def _stay_local() -> None:
+def stay_local() -> None:
     """Keep the demo's requests from a proxy or LangSmith, and the user's OpenAI settings from its client."""
     for name in list(os.environ):
         if name.upper().endswith("_PROXY") or name.upper().startswith(
@@ -77,7 +77,7 @@ def _stay_local() -> None:
 
 
 @contextmanager
-def _stand_in() -> Iterator[str]:
+def stand_in() -> Iterator[str]:
     """The server's URL. Leaving the block closes the server's input, and waits for it to end."""
     command = [sys.executable, "-I", str(Path(__file__).with_name("server.py"))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
