@@ -1,55 +1,54 @@
-"""The answers that may outlive a run, as JSON: plain data, documents and HTTP replies."""
+"""Which reads may be cached across runs, and what identifies each in another process."""
 
 from __future__ import annotations
 
-import base64
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
-from langchain_core.documents import Document
+from stepwise.calls.keys import key_or_none
+from stepwise.calls.request import Lasting
 
-from stepwise.libraries.http.wire import Reply
-
-_SCALARS = (str, int, float, bool, type(None))
-
-
-class Unstorable(Exception):
-    """The answer holds something, named in the message, that JSON would not give back the same."""
+_SECRET_NAME = re.compile(r"key|token|secret|auth|passw|sig|cookie", re.IGNORECASE)
 
 
-def encode(value: Any) -> Any:
-    kind = type(value)
-    if kind in _SCALARS:
-        return value
-    if kind is list:
-        return [item if type(item) is float else encode(item) for item in value]
-    if kind is tuple:
-        return {"tuple": encode(list(value))}
-    if kind is dict:
-        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
-    if kind is bytes:
-        return {"bytes": base64.b64encode(value).decode()}
-    if kind is Document:
-        return {"document": encode([value.page_content, value.metadata, value.id])}
-    if kind is Reply:
-        return {"reply": encode([value.status, value.reason, value.headers, value.body, value.extra])}
-    raise Unstorable(f"a {kind.__name__}")
+def retriever(owner: Any, args: Any, kwargs: dict[str, Any]) -> Lasting:
+    return Lasting("retrieval", partial(key_or_none, owner, args, kwargs))
 
 
-def decode(data: Any) -> Any:
-    match data:
-        case list():
-            return [item if type(item) is float else decode(item) for item in data]
-        case {"tuple": items}:
-            return tuple(decode(items))
-        case {"dict": pairs}:
-            return dict(decode(pairs))
-        case {"bytes": text}:
-            return base64.b64decode(text)
-        case {"document": fields}:
-            text, metadata, identity = decode(fields)
-            return Document(text, metadata=metadata, id=identity)
-        case {"reply": fields}:
-            *first, extra = decode(fields)
-            return replace(Reply(*first), extra=extra)
-    return data
+def search(store: Any, embedder: Any, method: Any, args: Any, kwargs: dict[str, Any]) -> Lasting | None:
+    """None for a store that lives in this process, whose contents no name can vouch for."""
+    fields = vars(store)
+    if engine := fields.get("_engine") or fields.get("_async_engine"):
+        place = engine.url.render_as_string(hide_password=False), store.collection_name, store._distance_strategy
+    elif collection := fields.get("_chroma_collection"):
+        place = collection.id  # a random id, new whenever a collection is made
+    else:
+        return None
+    return Lasting("retrieval", partial(key_or_none, place, embedder, method.__name__, tuple(args), kwargs))
+
+
+def sdk_embeddings(key: Callable[[], bytes | None]) -> Lasting:
+    from openai.types import CreateEmbeddingResponse as Answer
+
+    return Lasting("embedding", key, lambda answer: answer.to_dict(), lambda data: Answer.construct(**data))
+
+
+def get(key: bytes | None, url: str, headers: Iterable[tuple[Any, Any]]) -> Lasting:
+    """An HTTP read. Its URL is not stored, as it may hold a credential."""
+
+    def store(reply: Any) -> Any:
+        kept = tuple(pair for pair in reply.headers if _text(pair[0]).lower() != "set-cookie")
+        sent = [*parse_qsl(urlsplit(url).query), *((_text(name), _text(value)) for name, value in headers)]
+        secrets = [value.rpartition(" ")[2] for name, value in sent if _SECRET_NAME.search(name)]
+        echoed = any(len(secret) >= 8 and secret in repr((kept, reply.body)) for secret in secrets)
+        return None if echoed or reply.url not in ("", url) else replace(reply, headers=kept)
+
+    return Lasting("retrieval", lambda: key, store, lambda reply: replace(reply, url=url))
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else value

@@ -3,37 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
 from functools import cache
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-from stepwise.calls.relay import Body, Line, Relay, Request, Response
+from stepwise.calls.context import Abandon, current
+from stepwise.calls.relay import Body, Line, Request, Response
 from stepwise.calls.waiting import finish
-from stepwise.scopes import Scope
+from stepwise.trace.model import Decision
 
-Decide = Callable[[str, bool, str, str | None], None]
+T = TypeVar("T")
 
 
 class HttpxLine(Line):
-    """`onward` is the transport's own method, which is a coroutine function unless `blocking`."""
+    """Made inside a run. `onward` is the transport's own method, a coroutine function unless `blocking`."""
 
-    def __init__(
-        self,
-        library: ModuleType,
-        onward: Callable[[Any], Any],
-        scope: Scope,
-        decide: Decide,
-        *,
-        blocking: bool,
-    ) -> None:
-        super().__init__(scope, blocking=blocking)
-        self._library, self._onward, self._decide = library, onward, decide
+    def __init__(self, library: ModuleType, onward: Callable[[Any], Any], *, blocking: bool) -> None:
+        here = current.get()
+        assert here
+        super().__init__(here.step.scope, blocking=blocking)
+        self._library, self._onward, self._here = library, onward, here
+        if span := here.meter or here.span:
+            span.served = self.served
 
-    async def through(self, relay: Relay, native: Any) -> Any:
+    async def wait(self, future: Future[T]) -> T:
+        early = self._here.early
+        if not (early and self._blocking):
+            return await super().wait(future)
+        early.abort = future.cancel  # type: ignore[assignment]
+        try:
+            if not early.cancelled:
+                return await super().wait(future)
+        except Exception:
+            if not early.cancelled:
+                raise
+        future.cancel()
+        raise Abandon
+
+    async def through(self, native: Any) -> Any:
         self._native = native
         self._content = native.read() if self._blocking else await native.aread()
         timeout_s = native.extensions.get("timeout", {}).get("read")
-        response = await relay.handle(
+        response = await self._here.step.relay.handle(
             Request(str(native.url), dict(native.headers), self._content, timeout_s), self
         )
         if isinstance(response.body, _Incoming):  # nothing came between, so the reply is the transport's own
@@ -58,7 +70,8 @@ class HttpxLine(Line):
         return Response(reply.status_code, reply.headers, _Incoming(reply, self._blocking))
 
     def decide(self, code: str, applied: bool, reason: str, fix: str | None = None) -> None:
-        self._decide(code, applied, reason, fix)
+        step, early = self._here.step, self._here.early
+        step.run.recorder.decide(Decision(code, applied, step.name, reason, early.site if early else None, fix))
 
 
 class _Incoming:

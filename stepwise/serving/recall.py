@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from stepwise.libraries import lasting
+from stepwise.libraries import storable
 from stepwise.scopes import seconds
 from stepwise.serving.formats import MALFORMED
 from stepwise.serving.history import digest
@@ -45,8 +45,8 @@ class Shelf:
 
     def put(self, key: bytes, value: Any, asked_at: float) -> str | None:
         try:
-            row = {"at": asked_at, "value": lasting.encode(value)}
-        except lasting.Unstorable as problem:
+            row = {"at": asked_at, "value": storable.encode(value)}
+        except storable.Unstorable as problem:
             return f"it holds {problem}, which JSON cannot"
         self.store.set(self._name(key), row, ttl_s=self.ttl_s, tag=_tag(self.kind, self.tenant))
         return None
@@ -58,7 +58,7 @@ class Shelf:
         """The reader's time to live holds too, in case it is shorter than the writer's was."""
         with suppress(*MALFORMED):
             if row["at"] > max(time.time() - self.ttl_s, written or 0):
-                return lasting.decode(row["value"])
+                return storable.decode(row["value"])
         return None
 
     @property

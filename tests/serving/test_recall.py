@@ -17,7 +17,7 @@ from langchain_core.retrievers import BaseRetriever
 from langchain_openai import OpenAIEmbeddings
 
 import stepwise
-from stepwise.libraries import lasting
+from stepwise.libraries import storable
 from stepwise.libraries.http.wire import Reply
 from stepwise.report.summary import summarise
 from stepwise.serving import threads
@@ -197,4 +197,4 @@ def test_the_stored_form_of_answers():
         (Document("text", metadata={"page": 2}, id="7"), 0.25),
         Reply(200, "OK", ((b"content-type", b"text/plain"),), b"\xff", extra={"http_version": b"HTTP/1.1"}),
     ]
-    assert lasting.encode(answer) == stored and lasting.decode(stored) == answer
+    assert storable.encode(answer) == stored and storable.decode(stored) == answer

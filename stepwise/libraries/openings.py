@@ -40,7 +40,7 @@ def leading_of(r: Reader, prompt: Any, values: Any) -> list[Any]:
     return messages
 
 
-def opening(r: Reader, model: Any, value: Any, kwargs: dict[str, Any]) -> Callable[[], relay.Request] | None:
+def opening(r: Reader, model: Any, value: Any, kwargs: dict[str, Any]) -> Callable[[], relay.Request | None] | None:
     """What makes the request for the messages that are known, if there are any."""
     items = value.fields.get(LEADING, ()) if type(value) is Unknown else value
     messages = []
@@ -57,11 +57,14 @@ def opening(r: Reader, model: Any, value: Any, kwargs: dict[str, Any]) -> Callab
     return partial(_request, model, copy.deepcopy(messages), kwargs)
 
 
-def _request(model: Any, known: list[Any], kwargs: dict[str, Any]) -> relay.Request:
-    messages = convert_to_messages(known)
-    if messages[-1].type not in ("human", "tool"):  # chat templates expect to end on a turn to answer
-        messages.append(HumanMessage("."))
-    payload = model._get_request_payload(messages, **kwargs)
+def _request(model: Any, known: list[Any], kwargs: dict[str, Any]) -> relay.Request | None:
+    try:
+        messages = convert_to_messages(known)
+        if messages[-1].type not in ("human", "tool"):  # chat templates expect to end on a turn to answer
+            messages.append(HumanMessage("."))
+        payload = model._get_request_payload(messages, **kwargs)
+    except (ValueError, TypeError, NotImplementedError):  # the real call will raise it
+        return None
     body = {name: payload[name] for name in _PROMPT_FIELDS if name in payload} | (payload.get("extra_body") or {})
     if client := vars(model).get("root_client"):
         url = f"{str(client.base_url).rstrip('/')}/{'responses' if 'input' in body else 'chat/completions'}"
