@@ -21,7 +21,17 @@ FILE = Path("stepwise.toml")
 MAX_FILE_BYTES = 1_000_000
 PREFIX = "STEPWISE_"
 MODES = ("off", "observe", "on")
-SWITCHES = ("call_ahead", "merge", "early_steps", "early_tools", "speculate")
+SWITCHES = (
+    "call_ahead",
+    "merge",
+    "early_steps",
+    "early_tools",
+    "speculate",
+    "reuse_prefixes",
+    "warm_prefixes",
+    "cache_marks",
+    "stagger",
+)
 
 Names = Annotated[tuple[str, ...], NoDecode]
 

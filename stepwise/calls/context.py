@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import NamedTuple, Protocol
 
+from stepwise.calls.relay import Relay
 from stepwise.calls.request import Effect, Request
 from stepwise.calls.table import Entry, Table
 from stepwise.scopes import Scope
@@ -47,6 +48,9 @@ class Step(Protocol):
 
     @property
     def run(self) -> Run: ...
+
+    @property
+    def relay(self) -> Relay: ...
 
     def expects_http(self) -> bool:
         """Whether the scout found that this step uses the body of an HTTP read."""

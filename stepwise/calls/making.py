@@ -10,6 +10,7 @@ from typing import Any
 
 from stepwise.calls import hosts, spans
 from stepwise.calls.context import Abandon, Here, at
+from stepwise.calls.recalling import through_cache
 from stepwise.calls.table import Entry
 from stepwise.calls.waiting import ASYNC, END, SYNC, Sync, finish, in_thread
 
@@ -30,7 +31,7 @@ class Making:
     async def call(self, send: Callable[[], Any]) -> Any:
         try:
             with at(self.here):
-                value = await self.io.call(send)
+                value = await through_cache(self.io, self.here, self.entry, send)
         except BaseException as error:
             await self.end(None, error)
             raise

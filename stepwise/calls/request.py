@@ -6,8 +6,9 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
+from stepwise.calls import relay
 from stepwise.trace.model import Kind, Span
 
 
@@ -19,6 +20,19 @@ class Effect(IntEnum):
 
 def _always(value: Any) -> bool:
     return True
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+class Lasting(NamedTuple):
+    """How a read is cached across runs, if the user asks for that."""
+
+    kind: str
+    key: Callable[[], bytes | None]  # the same in every process; None if there is no such key
+    store: Callable[[Any], Any] = _itself  # what to keep of an answer; None for nothing
+    load: Callable[[Any], Any] = _itself
 
 
 @dataclass(slots=True)
@@ -35,6 +49,8 @@ class Request:
     provider: str | None = None
     tokens: int = 0  # a rough count of what it sends, for the budget on waste
     holds: Any = None  # the objects whose identity is part of the key
+    lasting: Lasting | None = None
+    opening: Callable[[], relay.Request | None] | None = None  # a pending call's known messages, to warm
     # The scout's side: takes private copies of the arguments, and gives what sends them.
     prepare: Callable[[], Callable[[], Any] | None] | None = None
     declined: tuple[str, str, str | None] | None = None  # why it never goes early: code, reason, fix

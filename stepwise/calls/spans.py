@@ -14,7 +14,7 @@ from stepwise.trace.model import Span, Status
 
 _MEASURED = (
     "start_ms", "end_ms", "network_ms", "connect_ms", "first_token_ms", "retries",
-    "input_tokens", "output_tokens", "cached_tokens",
+    "input_tokens", "output_tokens", "cached_tokens", "served",
 )  # fmt: skip
 
 
@@ -62,6 +62,8 @@ def measure(here: Here, request: Request, span: Span, value: Any) -> None:
     if request.measure:
         try:
             request.measure(span, value)
+            if span.served and span.served.reused_tokens is not None and span.cached_tokens is not None:
+                span.cached_tokens = span.served.reused_tokens  # less what was read ahead for this very call
         except Exception as fault:
             here.step.run.fault(fault)
 

@@ -68,6 +68,7 @@ class Table:
         self.failed: set[bytes] = set()  # sent early once, in vain: left to the real run
         self.counts = {Effect.NONE: 0, Effect.MEMORY: 0, Effect.WORLD: 0}
         self.arrivals = 0  # tells the scout that the real run moved while it was reading
+        self.recalled: set[bytes] = set()  # the reads looked up in the cache across runs
         self.closed = False
 
     def count(self, effect: Effect) -> None:

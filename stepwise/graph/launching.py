@@ -17,8 +17,10 @@ from stepwise.calls.making import start_early
 from stepwise.calls.request import Effect
 from stepwise.graph import waste
 from stepwise.graph.foresight import Outlook
+from stepwise.graph.warming import Warming
 from stepwise.plan.ahead import chain_lengths
 from stepwise.scout.findings import Foreseen
+from stepwise.serving.relay import Serving
 from stepwise.trace.model import Decision
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ class Launcher:
     def __init__(self, run: Run) -> None:
         self.run, self.table, self.settings = run, run.table, run.settings
         self.guesses = waste.Guesses(run.settings)
+        self.warming = Warming(run)
 
     def may_guess(self) -> bool:
         return self.settings.speculate and self.settings.mode == "on"
@@ -51,7 +54,10 @@ class Launcher:
                 )
             elif not self._start(call, outlook, arrivals):
                 return False
-        return arrivals in (None, self.table.arrivals)
+        current = arrivals in (None, self.table.arrivals)
+        if current and not (outlook.guessing or outlook.previewing):
+            outlook.promising |= self.warming.start(outlook.calls)
+        return current
 
     def _allowed(self, call: Foreseen, outlook: Outlook) -> bool:
         request, settings = call.request, call.settings
@@ -103,6 +109,7 @@ class Launcher:
         return True
 
     def close(self) -> None:
+        self.warming.close()
         self.guesses.settle([made.entry for made in self.run.scouting.dependencies.made])
 
 
@@ -113,6 +120,7 @@ class Early:
         self.run, self.name, self.settings = run, call.step, call.settings
         self.scope, self.heard = run.root.scope, bool(run.root.handlers)
         self.max_concurrency, self.wants_frames = None, False
+        self.relay = Serving(call.settings)
 
     def queued(self, ms: float) -> None:
         """Nothing waits for an early call yet."""

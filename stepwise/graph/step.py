@@ -26,6 +26,7 @@ from stepwise.scout.findings import Findings, Foreseen
 from stepwise.scout.frames import Live
 from stepwise.scout.heap import Pristine
 from stepwise.scout.source import is_framework
+from stepwise.serving.relay import Serving
 from stepwise.trace.model import Span
 
 if TYPE_CHECKING:
@@ -71,6 +72,10 @@ class Step:
     def owner(self) -> Step:
         """The step that the scout reads this one's code as part of."""
         return self.caller.owner if self.caller else self
+
+    @property
+    def relay(self) -> Serving:
+        return Serving(self.settings)
 
     @property
     def heard(self) -> bool:

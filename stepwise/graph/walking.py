@@ -16,6 +16,7 @@ from stepwise.graph.reading import RunReader
 from stepwise.graph.shapes import ANYWHERE, Output, Route, Shape, shape_of
 from stepwise.scout.findings import Findings, Hold, Obstacle
 from stepwise.scout.values import MISSING, NOTHING, Needs, Raised
+from stepwise.serving.relay import Serving
 
 if TYPE_CHECKING:
     from stepwise.graph.level import Level
@@ -184,6 +185,7 @@ def live(r: RunReader, level: Level) -> Walk:
     walk.cached = loop.cache is not None
     walk.context = tasks.context_of(loop.config, level.handlers) | {
         "tenant": level.scope.tenant,
+        "warms": Serving(level.settings).warms,
         "variables": level.variables,
     }
     walk.context["resuming"] = level.resuming and level.ticks == 1

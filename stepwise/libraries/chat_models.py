@@ -116,7 +116,7 @@ def _plan(
     request.describe = partial(_content, messages)
     if request.provider is None:
         return patching.Plan(request)
-    clients.check_allowed(here, request.host, request.name)
+    clients.check_allowed(here, request.host, request.name, model)
     if acts(given, vars(model)):
         return patching.Plan(request, writes=True)
     schema = schema_of(given)

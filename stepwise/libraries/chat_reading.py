@@ -13,7 +13,7 @@ from langchain_core.runnables import RunnableLambda
 
 from stepwise.calls.keys import Unkeyable
 from stepwise.calls.request import Request
-from stepwise.libraries import chat_models, clients, handlers, runnables
+from stepwise.libraries import chat_models, clients, handlers, openings, runnables
 from stepwise.libraries.messages import pending_message
 from stepwise.libraries.runnables import Mode, runnable
 from stepwise.scout import attributes, calling, containers, knowledge, objects
@@ -59,7 +59,9 @@ def _call(r: Reader, model: Any, value: Any, mode: Mode, kwargs: dict[str, Any])
     try:
         model, value, stop, kwargs = r.real((model, value, stop, kwargs), carry=True)
     except Pending as pending:
-        return r.foresee(chat_models.describe(model, streamed=False), pending.needs, _pending)
+        request = chat_models.describe(model, streamed=False)
+        request.opening = openings.opening(r, model, value, kwargs) if r.context.get("warms") else None
+        return r.foresee(request, pending.needs, _pending)
     heard = SimpleNamespace(handlers=[*handlers.listed(r, runnables.config_of(r).get("callbacks")), *own])
     asked = kwargs | {"stream": True} if mode.stream else kwargs
     streamed = model._should_stream(async_api=mode.is_async, run_manager=heard, **asked)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import ipaddress
 import os
+import re
 import types
 from functools import lru_cache
 from typing import Any
@@ -152,7 +153,7 @@ def endpoint_of(model: Any) -> str | None:
     return host_of(str(url)) if url else None
 
 
-def is_local(host: str | None) -> bool:
+def is_loopback(host: str | None) -> bool:
     name = urlsplit(f"//{host}").hostname or ""
     try:
         return name == "localhost" or ipaddress.ip_address(name).is_loopback
@@ -160,11 +161,29 @@ def is_local(host: str | None) -> bool:
         return False
 
 
-def check_allowed(here: Here, host: str | None, name: str) -> None:
-    if here.step.scope.local_only and not is_local(host):
+def on_httpx(client: Any) -> bool:
+    """Whether all that an OpenAI or Anthropic client sends passes the tap on httpx, where routes act."""
+    if hasattr(type(client), "model_fields"):  # LangChain's class, which holds a sync and an async one
+        names = (
+            ("_client", "_async_client")
+            if "anthropic_api_url" in vars(client)
+            else ("root_client", "root_async_client")
+        )
+        return all(on_httpx(getattr(client, name, None)) for name in names)
+    http = getattr(client, "_client", None)
+    transports = [getattr(http, "_transport", None), *filter(None, getattr(http, "_mounts", {}).values())]
+    return all(re.fullmatch(r"httpx2?\..*HTTPTransport", name_of(type(each))) for each in transports)
+
+
+def check_allowed(here: Here, host: str | None, name: str, client: Any = None) -> None:
+    """`client` is given for a model call, which a route may send elsewhere."""
+    step = here.step
+    if not step.scope.local_only or step.relay.is_local(host):
+        return
+    if not (client and step.relay.reroutes(name, step.scope) and on_httpx(client)):
         raise StepwiseError(
             f"This run is local_only, and {name} would go to {host or 'its provider'}. "
-            "Point the model at a server on this machine, or drop local_only."
+            "Point the model at a server on this machine, route it to a local endpoint, or drop local_only."
         )
 
 

@@ -23,7 +23,11 @@ def search(store: Any, embedder: Any, method: Any, args: Any, kwargs: dict[str, 
     """None for a store that lives in this process, whose contents no name can vouch for."""
     fields = vars(store)
     if engine := fields.get("_engine") or fields.get("_async_engine"):
-        place = engine.url.render_as_string(hide_password=False), store.collection_name, store._distance_strategy
+        place = (
+            engine.url.render_as_string(hide_password=False),
+            store.collection_name,
+            store._distance_strategy,
+        )
     elif collection := fields.get("_chroma_collection"):
         place = collection.id  # a random id, new whenever a collection is made
     else:

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, Generation
 from langchain_core.prompt_values import PromptValue
 
-from stepwise.libraries import clients
+from stepwise.libraries import clients, openings
 from stepwise.libraries.runnables import Mode, run, runnable
 from stepwise.scout import attributes, calling, containers, objects
 from stepwise.scout.kinds import DATA_CLASSES, DICTS, builds_plainly, is_instance, lookup, unknown_of
@@ -123,12 +123,15 @@ def _prompt(r: Reader, prompt: Any, value: Any, mode: Mode, kwargs: dict[str, An
         found = {name: containers.find(r, value, name) for name in names}
         if vars(prompt).get("template_format", "f-string") == "f-string":
             value = {name: part for name, part in found.items() if part is not containers.MISSING}
-    return r.native(
+    result = r.native(
         lambda prompt, value: prompt._format_prompt_with_error_handling(value),
         [prompt, value],
         {},
         PromptValue,
     )
+    if type(result) is Unknown and r.context.get("warms"):
+        result.fields = {openings.LEADING: openings.leading_of(r, prompt, value)}
+    return result
 
 
 _PARSERS = "langchain_core.output_parsers"

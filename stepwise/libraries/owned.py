@@ -11,7 +11,7 @@ from stepwise.calls.context import Here
 from stepwise.calls.declared import PLUMBING, Declaration, declaration, private, request_for
 from stepwise.calls.keys import key_or_none
 from stepwise.calls.request import Effect, Request
-from stepwise.libraries import handlers, runnables
+from stepwise.libraries import handlers, lasting, runnables
 from stepwise.libraries.patching import Plan
 from stepwise.scout import calling
 from stepwise.scout.concrete import attributes_of
@@ -35,9 +35,9 @@ def plan(kind: Kind, here: Here, original: Any, args: tuple[Any, ...], kwargs: d
     declared = None if here.aside else declared_of(here.step.settings, owner)
     given = _given(owner, kwargs)
     if declared == "read_only":
-        return Plan(
-            request_for(kind, name, owner, args[1:], given, here.step.scope.tenant), declared=declared
-        )
+        request = request_for(kind, name, owner, args[1:], given, here.step.scope.tenant)
+        request.lasting = lasting.retriever(owner, args[1:], given) if kind == "retrieval" else None
+        return Plan(request, declared=declared)
     request = Request(
         kind, name, describe=lambda value: {"input": repr((args[1:], given)), "output": repr(value)}
     )
@@ -113,6 +113,7 @@ def declared_call(
     tenant = r.context.get("tenant")
     request = request_for(kind, name, target, real_args, real_kwargs, tenant)
     request.is_async, key = is_async, request.key
+    request.lasting = lasting.retriever(target, real_args, real_kwargs) if kind == "retrieval" else None
     if any(_is_scouts(r, value) for value in (target, *real_args, *real_kwargs.values())):
         request.key = None
 

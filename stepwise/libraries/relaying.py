@@ -71,7 +71,9 @@ class HttpxLine(Line):
 
     def decide(self, code: str, applied: bool, reason: str, fix: str | None = None) -> None:
         step, early = self._here.step, self._here.early
-        step.run.recorder.decide(Decision(code, applied, step.name, reason, early.site if early else None, fix))
+        step.run.recorder.decide(
+            Decision(code, applied, step.name, reason, early.site if early else None, fix)
+        )
 
 
 class _Incoming:

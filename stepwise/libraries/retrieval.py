@@ -16,8 +16,8 @@ from langchain_core.documents import Document
 
 from stepwise.calls.context import Here
 from stepwise.calls.keys import Identity, Unkeyable, key_of
-from stepwise.calls.request import Effect, Request
-from stepwise.libraries import clients, handlers, owned, patching, runnables
+from stepwise.calls.request import Effect, Lasting, Request
+from stepwise.libraries import clients, handlers, lasting, owned, patching, runnables
 from stepwise.libraries.runnables import Mode, runnable
 from stepwise.scout import calling, knowledge, objects
 from stepwise.scout.kinds import unknown_of
@@ -145,6 +145,14 @@ def _key(identity: Any, method: Any, args: Any, kwargs: dict[str, Any], tenant: 
         return None
 
 
+def _lasting(
+    request: Request, identity: Any, method: Any, args: Any, kwargs: dict[str, Any]
+) -> Lasting | None:
+    if request.kind == "embedding":
+        return Lasting("embedding", lambda: request.key)
+    return lasting.search(request.holds, identity[1], method, args, kwargs) if identity else None
+
+
 def _plan(
     describe: Describe, here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> patching.Plan:
@@ -152,6 +160,7 @@ def _plan(
     if request.host:
         clients.check_allowed(here, request.host, request.name)
     request.key = _key(identity, method, args[1:], kwargs, here.step.scope.tenant)
+    request.lasting = _lasting(request, identity, method, args[1:], kwargs)
     request.describe = lambda value: {
         "input": repr(args[1:]),
         "output": None if request.kind == "embedding" else repr(value),
@@ -174,6 +183,7 @@ def _foresee(describe: Describe, r: Reader, method: Any, args: list[Any], kwargs
         except Pending as problem:
             return r.foresee(request, problem.needs, pending)
         request.key = _key(identity, method, *given, tenant)
+        request.lasting = _lasting(request, identity, method, *given)
 
         def prepare() -> Any:
             own_args, own_kwargs = copy.deepcopy(given)
@@ -194,6 +204,8 @@ def _pending(request: Request, method: str, needs: Needs) -> Unknown:
 
 
 def _plan_write(here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> patching.Plan:
+    if shelf := here.step.relay.shelf("retrieval", here.step.scope):
+        shelf.outdate()
     return patching.Plan(Request("tool", f"{type(args[0]).__name__}.{method.__name__}"), writes=True)
 
 

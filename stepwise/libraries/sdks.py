@@ -10,7 +10,7 @@ from typing import Any
 from stepwise.calls.context import Here
 from stepwise.calls.keys import key_or_none
 from stepwise.calls.request import Request
-from stepwise.libraries import chat_models, clients, patching
+from stepwise.libraries import chat_models, clients, lasting, patching
 from stepwise.scout import knowledge
 from stepwise.scout.kinds import DATA_CLASSES, builds_plainly
 from stepwise.scout.reader import Reader
@@ -49,6 +49,7 @@ def _describe(resource: Any, kwargs: dict[str, Any]) -> Request:
         resource.__module__.partition(".")[0],
     )
     request.measure = _measure
+    request.lasting = lasting.sdk_embeddings(lambda: request.key) if embeds else None
     return request
 
 
@@ -68,7 +69,7 @@ def _plan(here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if here.meter:  # a model that is not listed, and is being timed already
         return None
     request = _describe(args[0], kwargs)
-    clients.check_allowed(here, request.host, request.name)
+    clients.check_allowed(here, request.host, request.name, args[0]._client)
     sent = kwargs.get("messages") or kwargs.get("input")
     request.describe = lambda value: {"input": repr(sent), "output": None if request.shared else repr(value)}
     if chat_models.acts(kwargs):

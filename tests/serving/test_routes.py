@@ -9,12 +9,14 @@ import pytest
 from langchain_anthropic import ChatAnthropic
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_core.tools import tool
+from langgraph.graph import START, StateGraph
 from pydantic import BaseModel
 
 import stepwise
 from stepwise import settings
 from stepwise.serving.llama.launch import free_port
-from tests.serving.calling import calls, chat, decided, routed, run
+from tests.serving.calling import Work, calls, chat, decided, routed, run
+from tests.support.watching import watch
 
 REFUSED = (openai.APIStatusError, anthropic.APIStatusError)
 CLIENTS = {
@@ -191,15 +193,39 @@ def test_a_route_goes_by_model_and_class(strict):
     assert asked == [["interactive", "near_real_time"], ["background"], ["unmatched", "observed"]]
 
 
+@pytest.mark.parametrize("client", CLIENTS)
 @pytest.mark.parametrize("mode", ["on", "observe", "off"])
-def test_local_only_fails_closed(model, strict, mode):
-    far = strict()
-    with (
-        stepwise.scope(local_only=True),
-        pytest.raises((*REFUSED, stepwise.StepwiseError), match="local_only"),
-    ):
-        ask("invoke", model, "Hello", routed(kind="openai", url=far.url) | {"mode": mode})
-    assert not far.seen
+def test_local_only_fails_closed(client, strict, mode):
+    """Both servers are on loopback, and neither is declared local."""
+    original, far = strict(), strict()
+    options = routed(kind="openai", url=far.url) | {"mode": mode}
+    options["endpoints"]["original"] = {"kind": "openai", "url": original.url}
+    with stepwise.scope(local_only=True), pytest.raises(stepwise.StepwiseError, match="local_only"):
+        ask("invoke", CLIENTS[client](original.root), "Hello", options)
+    assert not original.seen + far.seen
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_local_only_takes_a_route_from_a_remote_model_to_a_local_one(client, strict, way):
+    original, near = strict(), strict()
+    options = routed(kind="openai", url=near.url, local=True)
+    options["endpoints"]["original"] = {"kind": "openai", "url": original.url}
+    with stepwise.scope(local_only=True):
+        assert ask(way, CLIENTS[client](original.root), "Hello", options)[0].text
+    assert (len(original.seen), len(near.seen)) == (0, 1)
+
+
+def test_early_calls_are_routed_too(strict, way):
+    meeting = threading.Barrier(2, timeout=10)
+    original, near = strict(), strict(before_reply=lambda body: meeting.wait())
+    model, builder = chat(original.url), StateGraph(Work)
+    builder.add_node("first", lambda state: {"result": model.invoke("First").content})
+    builder.add_node("second", lambda state: {"result": model.invoke("Second").content})
+    builder.add_edge(START, "first").add_edge("first", "second")
+    seen = watch(stepwise.wrap(builder.compile(), **routed(kind="anthropic", url=near.root)), way, {}, {})
+
+    assert not seen.error and not original.seen and len(near.seen) == 2
+    assert [span.served.endpoint for span in seen.spans("model")] == ["near", "near"]
 
 
 def test_local_only_with_the_local_server_down_sends_nothing_remote(model, strict):

@@ -53,7 +53,9 @@ class HelpDeskSearch(BaseRetriever):
 class SupportAgent:
     def __init__(self, url: str, model: ChatOpenAI | None = None) -> None:
         self.search = HelpDeskSearch(url=url)
-        self.model = model or ChatOpenAI(model="stand-in", base_url=f"{url}/v1", api_key=SecretStr("none"), timeout=30)
+        self.model = model or ChatOpenAI(
+            model="stand-in", base_url=f"{url}/v1", api_key=SecretStr("none"), timeout=30
+        )
 
     def ask(self, task: str, facts: str) -> str:
         notes = "\n".join(document.page_content for document in self.search.invoke(f"{task} {facts}"))

@@ -34,7 +34,11 @@ def local_demo_command(model: str | None) -> int:
         stay_local()  # only now, as a download may need the proxy
         endpoint = {"kind": "llama.cpp", "url": f"{server.root}/v1", "local": True}
         client = ChatOpenAI(
-            model="local", base_url=f"{server.root}/v1", api_key=SecretStr("none"), temperature=0, max_completion_tokens=24
+            model="local",
+            base_url=f"{server.root}/v1",
+            api_key=SecretStr("none"),
+            temperature=0,
+            max_completion_tokens=24,
         )
         agent = SupportAgent(url, client)
         client.invoke("Warm up.")  # a client's first call loads its code
@@ -43,7 +47,9 @@ def local_demo_command(model: str | None) -> int:
         server.stop()  # or the wrapped run would find the plain run's prompts in the server's cache
         server.start()
         with listen() as traces:
-            wrapped, wrapped_ms = timed(stepwise.wrap(agent.graph(), mode="on", endpoints={"local": endpoint}, routes=[]))
+            wrapped, wrapped_ms = timed(
+                stepwise.wrap(agent.graph(), mode="on", endpoints={"local": endpoint}, routes=[])
+            )
     say(out, f"wrapped {duration(wrapped_ms):>9}  {plain_ms / wrapped_ms:.1f}x as fast", style="bold")
     differing = sum(plain[key] != wrapped[key] for key in plain)
     say(out, DIFFERENT.format(differing) if differing else "The results are equal.")

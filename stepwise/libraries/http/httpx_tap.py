@@ -13,6 +13,7 @@ from stepwise.calls.keys import Unkeyable, key_of
 from stepwise.calls.waiting import Sync
 from stepwise.libraries import clients, patching
 from stepwise.libraries.http import replies, wire
+from stepwise.libraries.relaying import HttpxLine
 from stepwise.scout import knowledge
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import Awaitable, NotUnderstood, Pending, Unknown
@@ -70,7 +71,19 @@ async def _handle(
 ) -> Any:
     request = args[0] if args else kwargs["request"]
     client = _Httpx(library, request, is_async=io.is_async)
-    return await wire.exchange(io, here, client, _wire(library, transport, request), send)
+    sent, relay = _wire(library, transport, request), here.step.relay
+    if request.method != "POST" or here.owner is wire.Client:
+        return await wire.exchange(io, here, client, sent, send)
+    if relay.wants(sent.url, here.step.scope):
+        onward = partial(send.func, transport)  # type: ignore[attr-defined]
+
+        def relayed() -> Any:
+            return io.run(HttpxLine(library, onward, blocking=not io.is_async).through(request))
+
+        return await wire.exchange(io, here, client, sent._replace(relayed=True), relayed)
+    response = await wire.exchange(io, here, client, sent, send)
+    relay.notice(sent.url, response.headers.get("server"))
+    return response
 
 
 async def _use_connection(

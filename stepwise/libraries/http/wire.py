@@ -23,7 +23,7 @@ from stepwise.calls.context import Abandon, Here, active, at, writing
 from stepwise.calls.keys import key_of
 from stepwise.calls.request import Effect, Request
 from stepwise.calls.waiting import Sync
-from stepwise.libraries import clients
+from stepwise.libraries import clients, lasting
 from stepwise.trace.model import Decision
 
 MAX_BODY_BYTES = 8_000_000
@@ -51,6 +51,7 @@ class Wire(NamedTuple):
     setup: Any  # whatever else decides where it goes and as whom: proxies, certificates
     has_body: bool = False
     repeatable: bool = True
+    relayed: bool = False  # the relay decides where it goes, and whether it may
 
 
 class Client:
@@ -94,6 +95,7 @@ def describe(wire: Wire, *, shared: bool, tenant: str | None) -> Request:
     request.spoilt_by, request.shared = Effect.WORLD, shared
     request.keep = lambda reply: type(reply) is Reply and reply.status < 400
     request.copy = lambda reply: reply
+    request.lasting = lasting.get(request.key, wire.url, wire.headers) if shared else None
     return request
 
 
@@ -101,7 +103,7 @@ async def exchange(io: Sync, here: Here, client: Client, wire: Wire, send: Calla
     if here.owner is Client:  # a redirect, or a lower layer of the same request
         return await io.call(send)
     if here.within or here.meter:
-        if not here.within:
+        if not (here.within or wire.relayed):
             clients.check_allowed(here, clients.host_of(wire.url), "a model call")
         return await attempt(io, client, wire, send)
     request = describe(
