@@ -15,6 +15,7 @@ from stepwise.calls.declared import tap_by_name
 from stepwise.calls.waiting import ASYNC, SYNC, Sync, finish
 from stepwise.graph import prebuilt, primitives
 from stepwise.graph.level import Level, open_level
+from stepwise.serving import relay
 from stepwise.settings import Settings
 
 __all__ = ["install", "prebuilt", "primitives"]
@@ -43,6 +44,7 @@ def install(settings: Settings) -> None:
             _installed = True
     libraries.install(strict=settings.strict)
     tap_by_name(settings)
+    relay.prepare(settings)
 
 
 def _opened(loop: Any, *, is_async: bool) -> None:

@@ -35,8 +35,9 @@ class Warming:
             ):
                 assert call.request.opening
                 request = call.request.opening()
-                future = self._started[call.uid] = request and Serving(call.settings).warm(
-                    request, self.run.root.scope
+                relay = Serving(call.settings)
+                future = self._started[call.uid] = (
+                    relay.warm(request, self.run.root.scope) if request else None
                 )
                 if future:
                     future.add_done_callback(partial(self._ended, call))

@@ -1,4 +1,4 @@
-"""The known beginning of a model call that cannot go yet, as a request from which a server can warm its cache."""
+"""The known beginning of a model call that cannot go yet, as a request with which to warm a server."""
 
 from __future__ import annotations
 

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from stepwise.serving.bodies import Json
-from stepwise.serving.formats import Format
 from stepwise.serving.formats.events import blocks_of
 from stepwise.serving.history import Sent, digest
 from stepwise.serving.prompts import BLOCK_MARKS, BYTES_PER_TOKEN, Place, Prompt, unmarked
+from stepwise.serving.urls import Format
 
 MARKS = (*BLOCK_MARKS, "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")
 _LISTS = ("tools", "system", "messages", "input", "content", "output")

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepwise.libraries import storable
-from stepwise.scopes import seconds
 from stepwise.serving.formats import MALFORMED
 from stepwise.serving.history import digest
 from stepwise.serving.store import Store
@@ -67,11 +66,6 @@ class Shelf:
 
     def _name(self, key: bytes) -> str:
         return digest(self.kind, self.tenant, key.hex())
-
-
-def shelf(settings: Settings, kind: str, tenant: str | None) -> Shelf | None:
-    ttl = {"retrieval": settings.cache_retrievals, "embedding": settings.cache_embeddings}.get(kind)
-    return Shelf(store(settings), kind, tenant, seconds(ttl)) if ttl and settings.mode == "on" else None
 
 
 def holdings(settings: Settings) -> tuple[list[Holding], int]:

@@ -6,27 +6,26 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal
 
 from stepwise.calls.relay import Request
 from stepwise.errors import StepwiseError
 from stepwise.libraries.clients import host_of, is_loopback
 from stepwise.routes import IN_PROCESS, Endpoint
 from stepwise.scopes import Scope
-from stepwise.serving.formats import PATHS, Format
+from stepwise.serving.urls import PATHS, Format
 from stepwise.settings import Settings
 
 ANTHROPIC_VERSION = "2023-06-01"
 OPENAI = "https://api.openai.com/"
-PROVIDERS = {
-    OPENAI: Endpoint.model_construct(kind="openai"),
-    "https://api.anthropic.com/": Endpoint.model_construct(kind="anthropic"),
+PROVIDERS: dict[str, Literal["openai", "anthropic"]] = {
+    OPENAI: "openai",
+    "https://api.anthropic.com/": "anthropic",
 }
 KEY_HEADERS = ("authorization", "x-api-key")
-# Requests that carry a user's text to a model, including those whose format is not translated.
-MODEL_URL = re.compile(
-    r"/(completions?|responses|messages|count_tokens|embeddings?|embed|rerank|moderations|chat|generate"
-    r"|invoke|converse|converse-stream)(\?|$)|:(\w*[Gg]enerateContent|\w*[Ee]mbedContents?|\w*[Pp]redict)(\?|$)"
-)
+
+llama_hosts: set[str | None] = set()  # those that said so in a reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +43,18 @@ class Target:
         return self.endpoint.kind == "anthropic" or self.url.startswith(OPENAI)
 
 
-def declared(settings: Settings, url: str) -> Endpoint | None:
-    """The endpoint that serves a URL to which the user's own code sends."""
-    serving = [endpoint for endpoint in settings.endpoints.values() if _serves(endpoint, url)]
-    return max(serving, key=lambda endpoint: len(endpoint.url), default=None)
+def known(settings: Settings, url: str) -> Endpoint | None:
+    """What is known of the server to which the user's own code sends. Only a declared one has a url."""
+    if serving := [endpoint for endpoint in settings.endpoints.values() if _serves(endpoint, url)]:
+        return max(serving, key=lambda endpoint: len(endpoint.url))
+    if llama_hosts and host_of(url) in llama_hosts:
+        return _undeclared("llama.cpp")
+    return next((_undeclared(kind) for host, kind in PROVIDERS.items() if url.startswith(host)), None)
+
+
+@cache
+def _undeclared(kind: Literal["llama.cpp", "openai", "anthropic"]) -> Endpoint:
+    return Endpoint.model_construct(kind=kind)
 
 
 def _serves(endpoint: Endpoint, url: str) -> bool:
@@ -56,7 +63,8 @@ def _serves(endpoint: Endpoint, url: str) -> bool:
 
 def candidates(settings: Settings, model: str, scope: Scope) -> list[str]:
     """The endpoints that the first matching route allows for this call, in order of preference."""
-    route = next((route for route in settings.routes if route.covers(model)), None)
+    routes = settings.routes if settings.mode == "on" else ()
+    route = next((route for route in routes if route.covers(model)), None)
     listed = route.listed(scope.latency) if route else ()
     return [name for name in listed if settings.endpoints[name].is_local or not scope.local_only]
 

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from stepwise.serving import targets
 from tests.serving import models
 from tests.serving.llama import Llama
 from tests.serving.strict import Strict
@@ -52,3 +53,10 @@ def strict():
     for server in started:
         server.close()
     assert not [complaint for server in started for complaint in server.complaints]
+
+
+@pytest.fixture(autouse=True)
+def forget_servers():
+    """A later test's server may be given the port of an earlier llama-server."""
+    yield
+    targets.llama_hosts.clear()

@@ -195,7 +195,8 @@ def test_no_server_on_the_path(tmp_path):
 
 def test_a_gpu_is_told_from_a_maths_library(tmp_path, monkeypatch):
     """A script stands in for a CUDA build, and prints its listing."""
-    listing = "Available devices:\n  BLAS: MKL (0 MiB, 0 MiB free)\n  CUDA0: NVIDIA H100 (PCIe) (81008 MiB, 80000 MiB free)"
+    listing = "Available devices:\n  BLAS: MKL (0 MiB, 0 MiB free)\n"
+    listing += "  CUDA0: NVIDIA H100 (PCIe) (81008 MiB, 80000 MiB free)"
     (tmp_path / "llama-server").write_text(f"#!/bin/sh\necho '{listing}'\n")
     (tmp_path / "llama-server").chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -8,8 +8,11 @@ import openai
 import pytest
 
 import stepwise
+from stepwise import settings
+from stepwise.scopes import Scope
 from stepwise.serving import threads
 from stepwise.serving.history import History
+from stepwise.serving.relay import Serving
 from tests.serving.calling import at_once, chat, decided, run, text
 
 SYSTEM = text("system", 1500)
@@ -158,6 +161,19 @@ def test_nothing_is_added_unless_the_server_is_known_to_accept_it(strict, case):
     client.invoke(messages)
     run(lambda: [client.invoke(messages) for _ in range(2)], **options)
     assert server.seen == [server.seen[0]] * 3
+
+
+@pytest.mark.parametrize(
+    ("url", "wanted"),
+    [
+        ("https://api.openai.com/v1/chat/completions", True),
+        ("https://api.anthropic.com/v1/messages?beta=true", True),
+        ("https://api.openai.com/v1/embeddings", False),
+        ("https://api.openai.com.example/v1/chat/completions", False),
+    ],
+)
+def test_the_providers_own_hosts_are_known_without_settings(url, wanted):
+    assert Serving(settings.load()).wants(url, Scope()) == wanted
 
 
 def test_a_timestamp_at_the_top_is_named_and_left_where_it_is(strict):

@@ -126,7 +126,8 @@ def test_tenants_are_apart_and_the_command_lists_and_clears_them(traffic):
 def test_another_process_gets_the_hits(traffic):
     script = (
         "import sys; from tests.serving.test_recall import *; url = sys.argv[1];"
-        "print(run(lambda: [Search(url=url).invoke('a'), embeddings(url).embed_query('b'), Direct().invoke('c')],"
+        "print(run(lambda: [Search(url=url).invoke('a'), embeddings(url).embed_query('b'),"
+        " Direct().invoke('c')],"
         " read_only=['Direct'], **ON)[0])"
     )
     first, second = (subprocess.check_output([sys.executable, "-c", script, URL]) for _ in range(2))

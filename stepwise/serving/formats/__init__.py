@@ -18,24 +18,14 @@ from stepwise.serving.formats import messages_requests, responses
 from stepwise.serving.formats.chat import ChatReader, ChatWriter
 from stepwise.serving.formats.events import Event, Failure, Reader, Writer
 from stepwise.serving.formats.messages import MessagesReader, MessagesWriter
+from stepwise.serving.urls import Format
 
-Format = Literal["chat", "responses", "messages"]
-PATHS: dict[Format, str] = {
-    "chat": "/chat/completions",
-    "responses": "/responses",
-    "messages": "/v1/messages",
-}
 WRITERS: dict[Format, type[Writer]] = {
     "chat": ChatWriter,
     "responses": responses.ResponsesWriter,
     "messages": MessagesWriter,
 }
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
-
-
-def format_of(url: str) -> Format | None:
-    path = url.partition("?")[0]
-    return next((name for name, ending in PATHS.items() if path.endswith(ending)), None)
 
 
 def translate_request(request: Json, source: Format, target: Format) -> Json:

@@ -1,0 +1,27 @@
+"""What a URL says of a request."""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+Format = Literal["chat", "responses", "messages"]
+PATHS: dict[Format, str] = {
+    "chat": "/chat/completions",
+    "responses": "/responses",
+    "messages": "/v1/messages",
+}
+# Requests that carry a user's text to a model, including those whose format is not translated.
+_MODEL_PATH = re.compile(
+    r"/(completions?|responses|v1/messages|count_tokens|embeddings?|embed|rerank|moderations|api/chat"
+    r"|api/generate|converse|converse-stream)$|:(\w*[Gg]enerateContent|\w*[Ee]mbedContents?|\w*[Pp]redict)$"
+)
+
+
+def format_of(url: str) -> Format | None:
+    path = url.partition("?")[0]
+    return next((name for name, ending in PATHS.items() if path.endswith(ending)), None)
+
+
+def asks_a_model(url: str) -> bool:
+    return _MODEL_PATH.search(url.partition("?")[0]) is not None
