@@ -13,7 +13,7 @@ from stepwise.calls.relay import Line, Request, Response
 from stepwise.errors import warn_once
 from stepwise.serving.bodies import Fixed, Json, Payloads, Piped, encode, read_all, refusal
 from stepwise.serving.client import Carried, fetch
-from stepwise.serving.llama.api import Timings
+from stepwise.serving.llama.api import ONE_USE, Timings
 from stepwise.serving.llama.server import WORTH_SAVING
 from stepwise.serving.prefixes import Visit
 from stepwise.serving.prompts import BYTES_PER_TOKEN
@@ -67,9 +67,10 @@ async def _begin(visit: Visit, line: Line) -> None:
 
 
 async def _send_routed(target: Target, body: bytes, timeout_s: float | None, line: Line) -> Response:
+    headers = {**target.headers, **(ONE_USE if target.endpoint.kind == "llama.cpp" else {})}
     try:
         response = await line.wait(
-            submit(fetch(target.url, target.headers, body, timeout_s, local=target.endpoint.is_local))
+            submit(fetch(target.url, headers, body, timeout_s, local=target.endpoint.is_local))
         )
     except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError):
         start = (

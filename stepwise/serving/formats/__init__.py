@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import Literal
 
 from stepwise.calls.relay import Response
 from stepwise.serving.bodies import Fixed, Json, Payloads, Piped, encode, is_stream, read_all, refusal
