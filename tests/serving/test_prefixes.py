@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from stepwise.serving import threads
+from stepwise.serving.llama.api import Api
 from tests.serving.calling import at_once, calls, chat, decided, routed, run, text
 from tests.serving.llama import SPLIT
 
@@ -190,6 +191,17 @@ def test_a_cancelled_call_and_an_unread_reply_give_their_slot_back(llama):
     run(cancel, **server.declared)
     (answer, _), _ = run(abandon, **server.declared)
     assert answer.usage_metadata["output_tokens"] == 4
+
+
+def test_a_request_straight_after_a_stream_is_not_lost(llama):
+    api = Api(llama(["-np", "1"]).supervisor.root, {}, 30, local=True)
+
+    async def statuses():
+        for _ in range(40):  # one in fifteen was, on a connection that was reused
+            await api.prefill({"messages": [{"role": "user", "content": "Hello"}]}, 0)
+            assert (await api.ask("/props"))[0] == 200
+
+    threads.submit(statuses()).result()
 
 
 def test_a_timestamp_at_the_top_is_named(llama):

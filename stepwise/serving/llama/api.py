@@ -67,7 +67,9 @@ class Api:
         body = {name: value for name, value in request.items() if name not in _LIMITS}
         body |= {"max_tokens": 1, "stream": True, "id_slot": -1 if slot is None else slot}
         url = f"{self.root}/v1/chat/completions"
-        response = await fetch(url, {**self.headers, **ONE_USE}, encode(body), self.timeout_s, local=self.local)
+        response = await fetch(
+            url, {**self.headers, **ONE_USE}, encode(body), self.timeout_s, local=self.local
+        )
         payloads = Payloads(response)
         return Timings.find(payloads.feed(await read_all(response.body)) + payloads.feed(b""))
 
