@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 from stepwise.report.text import counted, duration
 from stepwise.trace.model import Trace
@@ -19,6 +20,7 @@ class Serving:
     evaluated_tokens: int | None
     reused_tokens: int | None
     hit_rate: float | None
+    overlapped: bool  # some of those calls ran at once
     warmed_tokens: int  # read ahead of the calls that then reused them
     routed_calls: dict[str, int]
     cached_calls: int
@@ -27,6 +29,7 @@ class Serving:
 def serving(trace: Trace) -> Serving:
     told = [span.served for span in trace.spans if span.served and span.how != "merged"]
     timed = [served for served in told if served.evaluated_tokens is not None]
+    busy = sorted((s.start_ms, s.end_ms) for s in trace.spans if s.served and s.served.prefill_ms)
     evaluated = sum(served.evaluated_tokens or 0 for served in timed)
     reused = sum(served.reused_tokens or 0 for served in timed)
     return Serving(
@@ -36,6 +39,7 @@ def serving(trace: Trace) -> Serving:
         evaluated_tokens=evaluated if timed else None,
         reused_tokens=reused if timed else None,
         hit_rate=reused / (evaluated + reused) if evaluated + reused else None,
+        overlapped=any(later[0] < earlier[1] for earlier, later in pairwise(busy)),
         warmed_tokens=trace.warmed_tokens,
         routed_calls=dict(Counter(served.endpoint for served in told if served.endpoint)),
         cached_calls=sum(served.cached for served in told),
@@ -51,6 +55,8 @@ def lines(found: Serving) -> list[str]:
             f"Prefix hit rate {found.hit_rate:.0%} by its own counts: {found.reused_tokens:,} prompt tokens "
             f"reused, {found.evaluated_tokens:,} evaluated."
         )
+    if found.overlapped:
+        said.append("Calls shared that model and slowed each other, so the saving above is an overestimate.")
     if found.warmed_tokens:
         said.append(f"Warmed: {counted(found.warmed_tokens, 'more token')} evaluated ahead of their steps.")
     if found.held_ms >= 1:

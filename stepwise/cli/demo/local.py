@@ -53,7 +53,7 @@ def local_demo_command(model: str | None) -> int:
     say(out, f"wrapped {duration(wrapped_ms):>9}  {plain_ms / wrapped_ms:.1f}x as fast", style="bold")
     differing = sum(plain[key] != wrapped[key] for key in plain)
     say(out, DIFFERENT.format(differing) if differing else "The results are equal.")
-    say(out, f"The reply: {wrapped['reply']}")
+    say(out, f"The reply, cut at 24 tokens: {' '.join(wrapped['reply'].split())}")
     out.print()
     render(out, summarise(traces[-1]))
     out.print()
