@@ -185,7 +185,12 @@ def test_the_local_demo(installed, gguf):
     result = command("demo", "--local", "--model", gguf(), LLAMA_ARG_THREADS="1")
     assert result.returncode == 0 and "Prefix hit rate" in result.stdout and "write_reply" in result.stdout
     serving = json.loads(command("show", "--json").stdout)["serving"]
-    assert serving["overlapped"] and serving["prefill_ms"] > 0 and serving["decode_ms"] > 0 and 0 <= serving["hit_rate"] < 1
+    assert (
+        serving["overlapped"]
+        and serving["prefill_ms"] > 0
+        and serving["decode_ms"] > 0
+        and 0 <= serving["hit_rate"] < 1
+    )
 
 
 def test_no_server_on_the_path(tmp_path):
