@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from stepwise.errors import StepwiseError
+from stepwise.routes import Endpoint, Route, check_names
+from stepwise.scopes import DURATION
 
 FILE = Path("stepwise.toml")
 MAX_FILE_BYTES = 1_000_000
 PREFIX = "STEPWISE_"
 MODES = ("off", "observe", "on")
-SWITCHES = ("call_ahead", "merge", "early_steps", "early_tools", "speculate")
+SWITCHES = (
+    "call_ahead",
+    "merge",
+    "early_steps",
+    "early_tools",
+    "speculate",
+    "reuse_prefixes",
+    "warm_prefixes",
+    "cache_marks",
+    "stagger",
+)
 
 Names = Annotated[tuple[str, ...], NoDecode]
 
@@ -52,6 +65,31 @@ class Settings(BaseSettings):
     store_traces: bool = True
     store_max_mb: float = Field(200, gt=0)
     store_content: bool = False
+
+    endpoints: dict[str, Endpoint] = Field(default_factory=dict)
+    routes: tuple[Route, ...] = ()
+    reuse_prefixes: bool = True
+    warm_prefixes: bool = True
+    cache_marks: bool = True
+    stagger: bool = True
+    prefix_max_mb: float = Field(4000, gt=0)
+    cache_retrievals: str | None = None  # a time to live
+    cache_embeddings: str | None = None
+    cache_max_mb: float = Field(500, gt=0)
+
+    @field_validator("cache_retrievals", "cache_embeddings")
+    @classmethod
+    def _check_duration(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(DURATION, value):
+            raise ValueError("write a number and ms, s, m, h or d, as in '6h'")
+        return value
+
+    @field_validator("routes")
+    @classmethod
+    def _resolve(cls, routes: tuple[Route, ...], info: ValidationInfo) -> tuple[Route, ...]:
+        if "endpoints" in info.data:  # otherwise they are wrong themselves, and reported
+            check_names(routes, info.data["endpoints"])
+        return routes
 
     @field_validator("gates", "read_only", "harmless", mode="before")
     @classmethod

@@ -21,11 +21,15 @@ INPUT = typer.Option("--input", metavar="FILE", help="A JSON file with the graph
 
 
 @app.command()
-def demo() -> None:
+def demo(
+    local: Annotated[bool, typer.Option("--local", help="Use a real small model, on llama-server.")] = False,
+    model: Annotated[str | None, typer.Option(help="Another model for --local, as for serve.")] = None,
+) -> None:
     """Run a support agent plain, then wrapped. Needs no key."""
     from stepwise.cli.demo.command import demo_command
+    from stepwise.cli.demo.local import local_demo_command
 
-    raise typer.Exit(demo_command())
+    raise typer.Exit(local_demo_command(model) if local or model else demo_command())
 
 
 @app.command()
@@ -82,3 +86,46 @@ def compare(
     from stepwise.cli.compare import compare_command
 
     raise typer.Exit(compare_command(target, input_file, as_json, speculate=speculate, use_async=use_async))
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A .gguf file, or owner/repository[:QUANT].")],
+    flags: Annotated[list[str] | None, typer.Argument(metavar="[-- FLAGS]", help="For llama-server.")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. 0 takes a free one.")] = 8080,
+    slots: Annotated[int, typer.Option(min=1, max=256, help="Calls served at once.")] = 4,
+    context: Annotated[int, typer.Option(min=256, max=2**22, help="Tokens for each slot.")] = 4096,
+) -> None:
+    """Run a local model on llama-server, set up for prefix reuse."""
+    from stepwise.cli.serve import serve_command
+
+    serve_command(model, port, slots, context, flags or [])
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Check the settings, endpoints, GPU and prefix reuse."""
+    from stepwise.cli.doctor import doctor_command
+
+    raise typer.Exit(doctor_command(as_json))
+
+
+cache = typer.Typer(rich_markup_mode=None)
+app.add_typer(cache, name="cache")
+
+
+@cache.callback(invoke_without_command=True)
+def list_cache(context: typer.Context, as_json: AsJson = False) -> None:
+    """Show or clear what is kept across runs."""
+    from stepwise.cli.cache import list_command
+
+    if context.invoked_subcommand is None:
+        list_command(as_json)
+
+
+@cache.command()
+def clear(tenant: Annotated[str | None, typer.Option(help="Only this tenant's reads.")] = None) -> None:
+    """Remove cached retrievals, embeddings and prefixes."""
+    from stepwise.cli.cache import clear_command
+
+    clear_command(tenant)

@@ -18,8 +18,10 @@ from stepwise.calls.request import Effect
 from stepwise.graph import waste
 from stepwise.graph.outlook import Outlook
 from stepwise.graph.reading import Overtaken
+from stepwise.graph.warming import Warming
 from stepwise.plan.ahead import chain_lengths
 from stepwise.scout.findings import Foreseen
+from stepwise.serving.relay import Serving
 from stepwise.trace.model import Decision
 
 if TYPE_CHECKING:
@@ -33,11 +35,14 @@ class Launcher:
         self.run, self.table, self.settings = run, run.table, run.settings
         self.promising = False  # some call could have gone early
         self.guesses = waste.Guesses(run.settings)
+        self.warming = Warming(run)
 
     def launch(self, outlook: Outlook) -> None:
         """Start what may start. While a pass goes on, that is only what needs no choosing among calls."""
         ready = [call for call in outlook.unstarted() if self._allowed(call, outlook)]
         self.promising |= bool(ready)
+        if not (outlook.partial or outlook.guessing or outlook.previewing):
+            self.promising |= self.warming.start(outlook.calls)
         if self.settings.mode != "on" or not ready:
             return
         if outlook.limit or any(
@@ -106,6 +111,7 @@ class Launcher:
         start_early(Here(cast(Step, Early(self.run, call)), None), entry, send, variables)
 
     def close(self) -> None:
+        self.warming.close()
         self.guesses.settle([made.entry for made in self.run.scouting.dependencies.made])
 
 
@@ -116,6 +122,7 @@ class Early:
         self.run, self.name, self.settings = run, call.step, call.settings
         self.scope, self.heard = run.root.scope, bool(run.root.handlers)
         self.max_concurrency, self.wants_frames = None, False
+        self.relay = Serving(call.settings)
 
     def queued(self, ms: float) -> None:
         """Nothing waits for an early call yet."""

@@ -1,0 +1,111 @@
+"""How serving joins a run: at the wire, between an HTTP client and its transport.
+
+    the user's client ──Request──▶ Relay.handle ──▶ Line.send, or an endpoint of the relay's own
+                      ◀─Response──
+
+A relay is written once, as coroutines that await only their `Line` and the bodies of responses.
+For a sync caller those block and never suspend, so `waiting.finish` runs the coroutine with no event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from stepwise.scopes import Scope
+from stepwise.trace.model import Served
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A POST. Header names are in lower case."""
+
+    url: str = field(repr=False)
+    headers: Mapping[str, str] = field(repr=False)
+    body: bytes = field(repr=False)
+    timeout_s: float | None = None  # the longest that the caller will wait for the next byte
+
+
+class Body(Protocol):
+    async def read(self) -> bytes:
+        """The next bytes, decompressed, or none at the end."""
+
+    async def close(self) -> None:
+        """Let go of the connection. Closing twice is harmless."""
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    status: int
+    headers: Mapping[str, str]
+    body: Body
+
+
+class Line(ABC):
+    """One request's tie to the code that sent it."""
+
+    def __init__(self, scope: Scope, *, blocking: bool) -> None:
+        self.scope = scope
+        self.served = Served()  # facts for the call's span
+        self._blocking = blocking
+
+    @abstractmethod
+    async def send(self, request: Request) -> Response:
+        """Send through the caller's own transport. The body may have been changed, the URL not."""
+
+    @abstractmethod
+    def decide(self, code: str, applied: bool, reason: str, fix: str | None = None) -> None:
+        """Leave a `Decision` at the call's step and site."""
+
+    async def wait(self, future: Future[T]) -> T:
+        """The result of work on another thread, which is cancelled if the caller gives up."""
+        try:
+            return future.result() if self._blocking else await asyncio.wrap_future(future)
+        finally:
+            future.cancel()
+
+
+class Shelf(Protocol):
+    """One tenant's answers of one kind, kept across runs. A fault is a miss, which is None."""
+
+    def get(self, key: bytes) -> Any: ...
+
+    async def aget(self, key: bytes) -> Any: ...
+
+    def put(self, key: bytes, value: Any, asked_at: float) -> str | None:
+        """Store in the background, or give the reason why not. `asked_at` is in seconds since the epoch."""
+
+    def outdate(self) -> None:
+        """The source was written to, so no tenant may have what was read before now."""
+
+
+class Relay(Protocol):
+    def wants(self, url: str, scope: Scope) -> bool:
+        """Whether a POST to this URL should go through `handle`. It is asked of every one."""
+
+    def notice(self, url: str, server: str | None) -> None:
+        """Learn from the `Server` header of the reply to a POST that was not wanted."""
+
+    async def handle(self, request: Request, line: Line) -> Response: ...
+
+    def is_local(self, host: str | None) -> bool:
+        """Whether a `local_only` run may send to this host and port."""
+
+    def reroutes(self, model: str, scope: Scope) -> bool:
+        """Whether a route would take a call for this model."""
+
+    @property
+    def warms(self) -> bool:
+        """Whether any call could go to a server for which `warm` does something."""
+
+    def warm(self, request: Request, scope: Scope) -> Future[Served | None] | None:
+        """Start evaluating the prompt of a request that a later one will extend, where that helps."""
+
+    def shelf(self, kind: str, scope: Scope) -> Shelf | None:
+        """The cache across runs, if the user asked for it."""

@@ -1,0 +1,121 @@
+"""Hands a request of httpx or httpx2 to the run's relay, and gives back that library's kind of response."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from functools import cache
+from types import ModuleType
+from typing import Any, TypeVar
+
+from stepwise.calls.context import Abandon, current
+from stepwise.calls.relay import Body, Line, Request, Response
+from stepwise.calls.waiting import finish
+from stepwise.trace.model import Decision
+
+T = TypeVar("T")
+
+
+class HttpxLine(Line):
+    """Made inside a run. `onward` is the transport's own method, a coroutine function unless `blocking`."""
+
+    def __init__(self, library: ModuleType, onward: Callable[[Any], Any], *, blocking: bool) -> None:
+        here = current.get()
+        assert here
+        super().__init__(here.step.scope, blocking=blocking)
+        self._library, self._onward, self._here = library, onward, here
+        if span := here.meter or here.span:
+            span.served = self.served
+
+    async def wait(self, future: Future[T]) -> T:
+        early = self._here.early
+        if not (early and self._blocking):
+            return await super().wait(future)
+        early.abort = future.cancel  # type: ignore[assignment]
+        try:
+            if not early.cancelled:
+                return await super().wait(future)
+        except Exception:
+            if not early.cancelled:
+                raise
+        future.cancel()
+        raise Abandon
+
+    async def through(self, native: Any) -> Any:
+        self._native = native
+        self._content = native.read() if self._blocking else await native.aread()
+        timeout_s = native.extensions.get("timeout", {}).get("read")
+        response = await self._here.step.relay.handle(
+            Request(str(native.url), dict(native.headers), self._content, timeout_s), self
+        )
+        if isinstance(response.body, _Incoming):  # nothing came between, so the reply is the transport's own
+            return response.body.reply
+        headers = dict(response.headers)
+        if headers.pop("content-encoding", None) or response.status != 200:
+            headers.pop("content-length", None)
+        stream = _outgoing(self._library, self._blocking)(response.body)
+        return self._library.Response(response.status, headers=headers, stream=stream)
+
+    async def send(self, request: Request) -> Response:
+        native = self._native
+        if request.body is not self._content:
+            framing = ("content-length", "transfer-encoding")
+            headers = [
+                (name, value) for name, value in native.headers.raw if name.decode().lower() not in framing
+            ]
+            native = self._library.Request(
+                "POST", native.url, headers=headers, content=request.body, extensions=native.extensions
+            )
+        reply = self._onward(native) if self._blocking else await self._onward(native)
+        return Response(reply.status_code, reply.headers, _Incoming(reply, self._blocking))
+
+    def decide(self, code: str, applied: bool, reason: str, fix: str | None = None) -> None:
+        step, early = self._here.step, self._here.early
+        step.run.recorder.decide(
+            Decision(code, applied, step.name, reason, early.site if early else None, fix)
+        )
+
+
+class _Incoming:
+    def __init__(self, reply: Any, blocking: bool) -> None:
+        self.reply, self._blocking = reply, blocking
+        self._chunks: Any = None
+
+    async def read(self) -> bytes:
+        self._chunks = self._chunks or (
+            self.reply.iter_bytes() if self._blocking else self.reply.aiter_bytes()
+        )
+        data: bytes = next(self._chunks, b"") if self._blocking else await anext(self._chunks, b"")
+        return data
+
+    async def close(self) -> None:
+        if self._blocking:
+            self.reply.close()
+        else:
+            await self.reply.aclose()
+
+
+class _Outgoing:
+    def __init__(self, body: Body) -> None:
+        self._body = body
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(lambda: finish(self._body.read()), b"")
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while data := await self._body.read():
+            yield data
+
+    def close(self) -> None:
+        finish(self._body.close())
+
+    async def aclose(self) -> None:
+        await self._body.close()
+
+
+@cache
+def _outgoing(library: ModuleType, blocking: bool) -> type[_Outgoing]:
+    """A client checks that a stream is of its own library's class."""
+    return type(
+        "RelayedStream", (_Outgoing, library.SyncByteStream if blocking else library.AsyncByteStream), {}
+    )
