@@ -81,6 +81,4 @@ def check_names(routes: Iterable[Route], known: Collection[str]) -> None:
         for name in names:
             if name not in known:
                 choices = ", ".join(map(repr, known)) or "none"
-                raise ValueError(
-                    f"route {number} names {name!r}, which is not in [endpoints] (found: {choices})"
-                )
+                raise ValueError(f"route {number} names {name!r}, which is not in [endpoints] (found: {choices})")

@@ -51,9 +51,7 @@ def seconds(duration: Any) -> float:
     """The seconds in a duration such as "200ms" or "6h"."""
     found = re.fullmatch(DURATION, str(duration))
     if not found:
-        raise StepwiseError(
-            f"{duration!r} is not a duration. Write a number and ms, s, m, h or d, as in '6h'."
-        )
+        raise StepwiseError(f"{duration!r} is not a duration. Write a number and ms, s, m, h or d, as in '6h'.")
     return float(found[1]) * _SECONDS[found[2]]
 
 

@@ -94,9 +94,7 @@ class Settings(BaseSettings):
     @field_validator("gates", "read_only", "harmless", mode="before")
     @classmethod
     def _split(cls, value: Any) -> Any:
-        return (
-            [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
-        )
+        return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
     @field_validator("home")
     @classmethod
@@ -132,9 +130,7 @@ def load(**arguments: Any) -> Settings:
         "in the arguments": arguments,
     }
     try:
-        return Settings.model_validate(
-            {name: value for layer in layers.values() for name, value in layer.items()}
-        )
+        return Settings.model_validate({name: value for layer in layers.values() for name, value in layer.items()})
     except ValidationError as error:
         problems = [_problem(dict(problem), layers) for problem in error.errors()]
         raise StepwiseError(" ".join(problems)) from None  # the cause would print the values, keys included

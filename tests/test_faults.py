@@ -18,9 +18,7 @@ THRICE = """
 """
 
 
-@pytest.mark.parametrize(
-    "thing", [TWO, None, "app:graph", print, RunnableLambda(str)], ids=lambda x: type(x).__name__
-)
+@pytest.mark.parametrize("thing", [TWO, None, "app:graph", print, RunnableLambda(str)], ids=lambda x: type(x).__name__)
 def test_wrapping_what_is_not_a_compiled_graph(thing):
     with pytest.raises(stepwise.StepwiseError, match="compile"):
         stepwise.wrap(thing)

@@ -75,9 +75,7 @@ def test_tools_and_retrievals_hold_the_calls_inside_them(way):
         write(text)
         return ask("b sent")
 
-    graph = row(
-        lambda state: {"a": library.invoke("book list")}, lambda state: {"b": send.invoke("note this")}
-    )
+    graph = row(lambda state: {"a": library.invoke("book list")}, lambda state: {"b": send.invoke("note this")})
     seen = traced(graph, way, linger="book note")
     (retrieval,), (call,), (model,) = seen.spans("retrieval"), seen.spans("tool"), seen.spans("model")
     assert (call.name, model.parent) == ("send", call.id)

@@ -67,32 +67,22 @@ def declaration(settings: Settings | None, thing: Any, *names: str) -> Declarati
         return None
     named = thing if inspect.isroutine(thing) or isinstance(thing, type) else type(thing)
     qualified = getattr(named, "__qualname__", "")
-    return _by_name(
-        settings.read_only, settings.harmless, (*names, qualified, f"{named.__module__}.{qualified}")
-    )
+    return _by_name(settings.read_only, settings.harmless, (*names, qualified, f"{named.__module__}.{qualified}"))
 
 
 @functools.lru_cache(maxsize=4096)
-def _by_name(
-    reading: tuple[str, ...], skipped: tuple[str, ...], names: tuple[str, ...]
-) -> Declaration | None:
+def _by_name(reading: tuple[str, ...], skipped: tuple[str, ...], names: tuple[str, ...]) -> Declaration | None:
     names = (*names, *(name.rpartition("<locals>.")[2] for name in names))
     if any(fnmatchcase(name, pattern) for pattern in reading for name in names):
         return "read_only"
     return "harmless" if any(fnmatchcase(name, pattern) for pattern in skipped for name in names) else None
 
 
-def request_for(
-    kind: Kind, name: str, callee: Any, args: Any, kwargs: dict[str, Any], tenant: Any
-) -> Request:
+def request_for(kind: Kind, name: str, callee: Any, args: Any, kwargs: dict[str, Any], tenant: Any) -> Request:
     """A call of the user's read-only code. An argument that is not data counts by its identity."""
     given = {key: value for key, value in kwargs.items() if key not in PLUMBING}
-    parts = [
-        key_or_none(value) or Identity(value) for value in (*args, *(given[key] for key in sorted(given)))
-    ]
-    request = Request(
-        kind, name, key_of(Identity(callee), tenant, sorted(given), parts), Effect.MEMORY, shared=True
-    )
+    parts = [key_or_none(value) or Identity(value) for value in (*args, *(given[key] for key in sorted(given)))]
+    request = Request(kind, name, key_of(Identity(callee), tenant, sorted(given), parts), Effect.MEMORY, shared=True)
     request.transparent, request.holds = True, (callee, args, given)
     request.describe = lambda value: {"input": repr((args, given)), "output": repr(value)}
     return request
@@ -103,9 +93,7 @@ def private(value: Any) -> Any:
     return copy.deepcopy(value) if key_or_none(value) else value
 
 
-def call_declared(
-    here: Here, declared: Declaration, request: Callable[[], Request], send: Callable[[], Any]
-) -> Any:
+def call_declared(here: Here, declared: Declaration, request: Callable[[], Request], send: Callable[[], Any]) -> Any:
     if declared == "read_only":
         return ask(here, request(), send)
     with at(here._replace(aside=True)):

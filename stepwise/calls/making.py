@@ -57,11 +57,7 @@ class Making:
             work.first_token_ms = self.run.recorder.now() - work.start_ms
         self.spares.append(self.request.copy(item))
         entry.push(item)
-        if (
-            self.request.preview
-            and self.run.reading
-            and (preview := self.request.preview(self.spares)) is not None
-        ):
+        if self.request.preview and self.run.reading and (preview := self.request.preview(self.spares)) is not None:
             entry.preview = preview
             await self._tell()
         return item

@@ -59,9 +59,7 @@ class Request:
     copy: Callable[[Any], Any] = copy.deepcopy
     adapt: Callable[[Any], Any] | None = None  # fits an early answer, or one item of it, to the real caller
     view: Callable[[Any], Any] | None = None  # what the caller's code gets, from a copy
-    preview: Callable[[list[Any]], Any] | None = (
-        None  # what a stream already settles, if its last item added to that
-    )
+    preview: Callable[[list[Any]], Any] | None = None  # what a stream already settles, if its last item added to that
     drop: Callable[[Any], Any] | None = None  # frees an early answer that nobody took
     follow: Callable[[Span, Any, Callable[[], float]], None] | None = None  # goes on timing an open answer
     measure: Callable[[Span, Any], None] | None = None

@@ -78,9 +78,7 @@ def traced(here: Here, request: Request, **inside: Any) -> Iterator[list[Any]]:
     error: BaseException | None = None
     token = recorder.enter(span)
     try:
-        with at(
-            here._replace(span=span, meter=span if request.kind in ("model", "embedding") else None, **inside)
-        ):
+        with at(here._replace(span=span, meter=span if request.kind in ("model", "embedding") else None, **inside)):
             yield results
         measure(here, request, span, results[0])
     except BaseException as raised:

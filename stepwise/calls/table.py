@@ -81,9 +81,7 @@ class Table:
     def fresh(self, entry: Entry) -> bool:
         return entry.usable and entry.count == self.counts[entry.request.spoilt_by]
 
-    def find(
-        self, request: Request, claimed: Container[Entry] = (), wanted: Entry | None = None
-    ) -> Entry | None:
+    def find(self, request: Request, claimed: Container[Entry] = (), wanted: Entry | None = None) -> Entry | None:
         """The entry that a call with this request would take now."""
         entries = self.entries.get(request.key or b"", ())
         for entry in (wanted, *entries) if wanted in entries else entries:

@@ -36,9 +36,7 @@ def demo(
 def show(
     run: Annotated[
         str | None,
-        typer.Argument(
-            metavar="[RUN|FILE]", help="A run's id, its start, or a trace file. Default: the latest."
-        ),
+        typer.Argument(metavar="[RUN|FILE]", help="A run's id, its start, or a trace file. Default: the latest."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -49,9 +47,7 @@ def show(
 
 
 @app.command()
-def explain(
-    target: Target, input_file: Annotated[Path | None, INPUT] = None, as_json: AsJson = False
-) -> None:
+def explain(target: Target, input_file: Annotated[Path | None, INPUT] = None, as_json: AsJson = False) -> None:
     """Say what would start early, what cannot, and why."""
     from stepwise.cli.explain import explain_command
 

@@ -17,11 +17,7 @@ def list_command(as_json: bool) -> None:
     slot_sizes = [file.stat().st_size for file in _slot_files(options.home)]
     if as_json:
         reads = {"bytes": size, "holdings": list(map(asdict, holdings))}
-        print(
-            json.dumps(
-                {"reads": reads, "slots": {"files": len(slot_sizes), "bytes": sum(slot_sizes)}}, indent=2
-            )
-        )
+        print(json.dumps({"reads": reads, "slots": {"files": len(slot_sizes), "bytes": sum(slot_sizes)}}, indent=2))
         return
     out = console()
     say(out, str(options.home / "cache"), style="bold", wrap=False)
@@ -47,9 +43,7 @@ def clear_command(tenant: str | None) -> None:
             if database.exists():
                 shutil.rmtree(database)
     except OSError as error:
-        raise StepwiseError(
-            f"{error.filename} cannot be removed: {error.strerror}. Check who owns it."
-        ) from error
+        raise StepwiseError(f"{error.filename} cannot be removed: {error.strerror}. Check who owns it.") from error
     say(console(), f"Cleared {folder}.", wrap=False)
 
 

@@ -29,9 +29,7 @@ def compare_command(target: str, input_file: Path, as_json: bool, *, speculate: 
     wrapped = _trial(request, {"mode": "on"} | ({"speculate": True} if speculate else {}))
     found = list(differences(plain["outcome"], wrapped["outcome"]))
     if not found and "error" in plain["outcome"]:
-        raise StepwiseError(
-            f"Both runs failed with {plain['outcome']['error']}. Check the input in {input_file}."
-        )
+        raise StepwiseError(f"Both runs failed with {plain['outcome']['error']}. Check the input in {input_file}.")
     report = {
         "plain_ms": round(plain["ms"], 3),
         "wrapped_ms": round(wrapped["ms"], 3),
@@ -57,9 +55,7 @@ def _trial(request: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
             stdout=STDERR,  # what the app prints must not mix with the report
         )
         if not reply.exists():
-            raise StepwiseError(
-                f"The {side} run ended its process, with exit code {code}, before it returned."
-            )
+            raise StepwiseError(f"The {side} run ended its process, with exit code {code}, before it returned.")
         answer: dict[str, Any] = json.loads(reply.read_bytes())
     if "refused" in answer:
         raise StepwiseError(answer["refused"])

@@ -35,11 +35,7 @@ def load_graph(target: str) -> Pregel[Any, Any, Any, Any]:
         if not hasattr(found, part):
             members = getattr(found, "__dict__", {}).items()
             graphs = [key for key, value in members if isinstance(value, Pregel | StateGraph)]
-            hint = (
-                f"Its graphs are: {', '.join(graphs)}."
-                if graphs
-                else "Name a graph, or a function that builds one."
-            )
+            hint = f"Its graphs are: {', '.join(graphs)}." if graphs else "Name a graph, or a function that builds one."
             raise StepwiseError(f"{source} has no {name!r}. {hint}")
         found = getattr(found, part)
     try:
@@ -117,9 +113,7 @@ def load_input(path: Path) -> Any:
         with path.open("rb") as file:
             data = file.read(MAX_INPUT_BYTES + 1)
         if len(data) > MAX_INPUT_BYTES:
-            raise StepwiseError(
-                f"{path} is over the limit of {MAX_INPUT_BYTES:,} bytes. Use a smaller input."
-            )
+            raise StepwiseError(f"{path} is over the limit of {MAX_INPUT_BYTES:,} bytes. Use a smaller input.")
         value = json.loads(data)
     except OSError as error:
         raise StepwiseError(f"{path} cannot be read: {error.strerror}.") from error
@@ -131,11 +125,7 @@ def load_input(path: Path) -> Any:
         raise too_deep from None
     level = [value]
     for _ in range(MAX_INPUT_DEPTH + 1):
-        nested = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        )
+        nested = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         if not (level := [inner for items in nested for inner in items]):
             return value
     raise too_deep

@@ -36,9 +36,7 @@ def serve_command(model: str, port: int, slots: int, context: int, flags: Sequen
 
 
 @contextmanager
-def serving(
-    model: str, port: int, slots: int, context: int, flags: Sequence[str]
-) -> Iterator[launch.Supervisor]:
+def serving(model: str, port: int, slots: int, context: int, flags: Sequence[str]) -> Iterator[launch.Supervisor]:
     """A loaded server. Progress goes to standard error."""
     folder, err = settings.load().home / "cache" / "slots", console(stderr=True)
     gpus = launch.gpus()

@@ -119,9 +119,7 @@ class Dependencies:
             if span.how == "merged":
                 span.needs = Needs([first.id] if first else [])
                 recorder.decide(
-                    Decision(
-                        "merged", True, made.step.name, f"{span.name} shared an earlier answer", span.site
-                    )
+                    Decision("merged", True, made.step.name, f"{span.name} shared an earlier answer", span.site)
                 )
                 continue
             span.needs, span.needs_guessing = (

@@ -89,9 +89,7 @@ def _example(graph: Any, keys: tuple[str, ...]) -> dict[str, Any]:
     hints, schema = _hints(graph), getattr(getattr(graph, "builder", None), "input_schema", None)
     is_model = isinstance(schema, type) and issubclass(schema, BaseModel)
     required = (
-        [name for name, field in schema.model_fields.items() if field.is_required()]
-        if is_model and schema
-        else []
+        [name for name, field in schema.model_fields.items() if field.is_required()] if is_model and schema else []
     )
     return {key: _value(key, hints.get(key)) for key in (*required, *keys, *{"messages"} & set(hints))}
 
@@ -126,9 +124,7 @@ def _waves(outlook: Outlook) -> list[Call]:
         latest = max(latest[0], plain + 1), max(latest[1], wave + 1)
         obstacle = why_not(call) or (needed(call) if call.needs else None)
         site = call.site and str(call.site)
-        calls.append(
-            Call(call.step, call.request.kind, site, wave, plain, obstacle and decision_of(obstacle))
-        )
+        calls.append(Call(call.step, call.request.kind, site, wave, plain, obstacle and decision_of(obstacle)))
     return calls
 
 

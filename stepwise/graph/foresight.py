@@ -62,11 +62,7 @@ class Foresight:
     def leaves_to_guessing(self, step: Any) -> bool:
         """A long step that the guessing pass is going to read is not read twice."""
         guessing = self.run.settings.speculate and self.run.settings.mode == "on"
-        return (
-            guessing
-            and not (self.guessing or self.previewing)
-            and id(step) in self.run.scouting.record.guessable
-        )
+        return guessing and not (self.guessing or self.previewing) and id(step) in self.run.scouting.record.guessable
 
     def reader(self, level: Level, deadline: float) -> RunReader:
         if len(self.parts) + len(self.common) + len(self.pending) > MAX_REMEMBERED:
@@ -86,9 +82,7 @@ class Foresight:
             outlook = self.outlook_of(r, walking.live(r, level).judge)
             steps = [step for step in level.steps.values() if step.verdict and not step.finished]
             waits = [
-                w
-                for step in steps
-                for w in waits_of_step(step.verdict or [], learning=self.run.scouting.learning)
+                w for step in steps for w in waits_of_step(step.verdict or [], learning=self.run.scouting.learning)
             ]
             outlook.fresh = fresh = fresh or outlook.fresh
             if (wanted := due(outlook.calls, waits)) <= self.wanted:
@@ -114,26 +108,22 @@ class Foresight:
         try:
             read()
             complete = True
-        except walking.Stop:
-            pass
+        except walking.Stop as stop:
+            stop.__traceback__ = None
         except Raised as raised:
-            error = raised.error
+            error, raised.__traceback__ = raised.error, None
             reason = f"it is going to raise {type(raised.error).__name__}, as far as the scout can tell"
             r.obstacles.append(Obstacle("raises", reason, r.last_step[0], r.site_of_step(r.last_step[1])))
         except Enough:
             cut_short = True
         except (OverBudget, RecursionError) as problem:
-            reason = (
-                str(problem) if isinstance(problem, OverBudget) else "calls are nested too deeply to read"
-            )
+            reason = str(problem) if isinstance(problem, OverBudget) else "calls are nested too deeply to read"
             r.obstacles.append(Obstacle("budget", reason, r.last_step[0], r.site_of_step(r.last_step[1])))
         finally:
             self.run.scouting.uncharged_s += r.uncharged
         outlook = self._found(r)
         outlook.waits = list({*r.waits, *waits_of(r.calls)})
-        held = any(
-            call.held and call.held is call.hold.effect and not call.request.spoilt_by for call in r.calls
-        )
+        held = any(call.held and call.held is call.hold.effect and not call.request.spoilt_by for call in r.calls)
         outlook.partial, outlook.ended, outlook.cut_short = False, complete, cut_short
         outlook.crossed, outlook.error = bool(r.waits), error
         outlook.doubtful, outlook.fresh = held or r.wants_guesses, r.fresh

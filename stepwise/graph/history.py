@@ -82,9 +82,7 @@ class History:
             if stored["version"] != VERSION:
                 self.file = None  # a later release wrote it, and must find it as it was
                 return {}
-            return {
-                key: [o for o in seen if isinstance(o, int | str)] for key, seen in stored["outcomes"].items()
-            }
+            return {key: [o for o in seen if isinstance(o, int | str)] for key, seen in stored["outcomes"].items()}
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
             warn_once("history", f"{self.file} cannot be read, so guesses are learnt afresh.")
             return {}

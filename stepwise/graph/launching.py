@@ -45,9 +45,7 @@ class Launcher:
             self.promising |= self.warming.start(outlook.calls)
         if self.settings.mode != "on" or not ready:
             return
-        if outlook.limit or any(
-            self._room(call) < (AMPLE_ROOM if outlook.partial else len(ready)) for call in ready
-        ):
+        if outlook.limit or any(self._room(call) < (AMPLE_ROOM if outlook.partial else len(ready)) for call in ready):
             if outlook.partial:
                 return
             lengths = chain_lengths({call.uid: call.needs for call in outlook.calls})
@@ -56,9 +54,7 @@ class Launcher:
             if self._room(call) <= 0 or not self._within_limits(call, outlook):
                 continue
             if outlook.guessing and (reason := self.guesses.refuses(call)):
-                self.run.recorder.decide(
-                    Decision("budget", False, call.step, reason, call.site and str(call.site))
-                )
+                self.run.recorder.decide(Decision("budget", False, call.step, reason, call.site and str(call.site)))
             else:
                 self._start(call, outlook)
 
@@ -81,9 +77,7 @@ class Launcher:
         for limit in call.limits:
             # The real run takes these places in order, so only the first few calls may have one.
             waiting = (
-                other
-                for other in outlook.calls
-                if limit in other.limits and not (other.entry and other.entry.ended)
+                other for other in outlook.calls if limit in other.limits and not (other.entry and other.entry.ended)
             )
             if not any(other is call for other, _ in zip(waiting, range(limit.calls), strict=False)):
                 return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import hashlib
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Hashable
@@ -36,9 +37,7 @@ def open_level(loop: Any, *, is_async: bool) -> Level | None:
     parent = here.step.owner if here and isinstance(here.step, Step) else None
     scope, asked = scopes.current.get(), loop.config.get(CONF, {}).get("stepwise")
     if parent and parent.scope != scope:
-        scope = scope.narrowed(
-            {"tenant": parent.scope.tenant, "local_only": parent.scope.local_only}, trusted=False
-        )
+        scope = scope.narrowed({"tenant": parent.scope.tenant, "local_only": parent.scope.local_only}, trusted=False)
     scope = scope if asked is None else scope.narrowed(asked, trusted=False)
     if here and parent:
         settings = parent.settings.stricter(marked.settings) if marked else parent.settings
@@ -46,9 +45,7 @@ def open_level(loop: Any, *, is_async: bool) -> Level | None:
     assert marked is not None
     if marked.settings.mode == "off" and not scope.local_only:
         return None
-    run = Run(
-        marked, loop.config.get("run_name") or marked.name, asyncio.get_running_loop() if is_async else None
-    )
+    run = Run(marked, loop.config.get("run_name") or marked.name, asyncio.get_running_loop() if is_async else None)
     run.root = level = Level(run, loop, marked.settings, scope, None, None, is_async=is_async)
     trace, thread = run.recorder.trace, loop.config.get(CONF, {}).get("thread_id")
     trace.latency, trace.tenant, trace.resumed = scope.latency, scope.tenant, level.resuming
@@ -68,14 +65,8 @@ class Level:
         *,
         is_async: bool,
     ):
-        self.run, self.loop, self.settings, self.scope, self.parent, self.is_async = (
-            run,
-            loop,
-            settings,
-            scope,
-            parent,
-            is_async,
-        )
+        self.run, self.settings, self.scope, self.parent, self.is_async = run, settings, scope, parent, is_async
+        self.loop = weakref.proxy(loop)  # LangGraph frees a loop by counting references, and a run has cycles
         self.span = here.span if here else None
         self.aside = bool(here and here.aside)
         self.path: tuple[Hashable, ...] = (parent.uid, len(parent.children)) if parent else ()
@@ -84,6 +75,7 @@ class Level:
         self.handlers: list[Any] = loop.manager.inheritable_handlers if loop.manager else []
         limits = [loop.config.get("max_concurrency"), parent.max_concurrency if parent else None]
         self.max_concurrency: int | None = min(filter(None, limits), default=None)
+        self.nodes, self.input = loop.nodes, loop.input
         self.steps: dict[str, Step] = {}
         self.laps: Counter[str] = Counter()
         self.ticks = 0
@@ -98,7 +90,7 @@ class Level:
 
     @cached_property
     def signature(self) -> str:
-        return signature_of(self.loop.nodes)
+        return signature_of(self.nodes)
 
     def tick(self) -> None:
         """A superstep is about to run."""
@@ -146,6 +138,7 @@ class Level:
     def stop(self) -> None:
         """The loop is ending, so nothing more is started."""
         self.running = 0
+        self.run.table.arrivals += 1
         if self.parent is None:
             self.run.stop()
 

@@ -18,9 +18,7 @@ MAX_STEPS = 2048
 class Marked(dict[str, Any]):
     """A wrapped graph's channels."""
 
-    def __init__(
-        self, channels: dict[str, Any], name: str, settings: Settings, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, channels: dict[str, Any], name: str, settings: Settings, options: dict[str, Any]) -> None:
         super().__init__(channels)
         self.name = name
         self.settings = settings
@@ -57,6 +55,4 @@ class Record:
             self.fuel, self.storing, self.guessable = {}, set(), set()
         self.runs += 1
         self.fruitless = 0 if fruitful else self.fruitless + 1
-        self.calls = Counter(
-            {step: max(self.calls[step], calls.get(step, 0)) for step in {*self.calls, *calls}}
-        )
+        self.calls = Counter({step: max(self.calls[step], calls.get(step, 0)) for step in {*self.calls, *calls}})

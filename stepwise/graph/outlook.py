@@ -45,13 +45,7 @@ class Outlook:
 
 
 def waits_of(calls: Iterable[Foreseen]) -> list[Needs]:
-    return [
-        needs
-        for call in calls
-        if not call.made
-        for needs in (call.needs, call.held and call.held.needs)
-        if needs
-    ]
+    return [needs for call in calls if not call.made for needs in (call.needs, call.held and call.held.needs) if needs]
 
 
 def waits_of_step(findings: list[Findings], *, learning: bool) -> list[Needs]:

@@ -73,9 +73,7 @@ def read(
         part, r.fresh = _read_within_limit(r, (stamp, setting), values, mapper, run, digest), True
         r.foresight.note_cost(r.last_step[1], r.fuel - began, part.found)
         # A reading that guessed nothing serves every sort of pass, but only the first may judge a running step.
-        neutral = not (
-            part.found.guessable or r.hold.effect or r.foresight.previewing or (exact and r.running)
-        )
+        neutral = not (part.found.guessable or r.hold.effect or r.foresight.previewing or (exact and r.running))
         if not r.muted:
             (common if neutral else own)[key] = part
     assert part
@@ -95,9 +93,7 @@ def _still_holds(r: RunReader, part: Part, values: dict[str, Any]) -> bool:
     names = {*values, *part.values} if EVERYTHING in part.reads else part.reads
     # A message gets its id only when it is really written, and few steps look at it.
     fields = vars if part.found.uses_ids else _without_id
-    changed = [
-        name for name in names if not same(part.values.get(name, MISSING), values.get(name, MISSING), fields)
-    ]
+    changed = [name for name in names if not same(part.values.get(name, MISSING), values.get(name, MISSING), fields)]
     if changed and not _as_vague(r, part, [(part.values.get(name), values.get(name)) for name in changed]):
         return False
     busy_before, read_running = part.before
@@ -128,20 +124,13 @@ def _without_id(obj: Any) -> dict[str, Any]:
 
 def _as_vague(r: RunReader, part: Part, pairs: list[tuple[Any, Any]]) -> bool:
     """Whether only unknown values changed, and each of the step's calls still waits for some other answer."""
-    if (
-        r.running
-        or not part.calls
-        or EVERYTHING in part.reads
-        or any(call.request.key for call in part.calls)
-    ):
+    if r.running or not part.calls or EVERYTHING in part.reads or any(call.request.key for call in part.calls):
         return False
     if not all(type(old) is Unknown and not old.options for old, _ in pairs):
         return False
     pending = {call.uid for call in (*r.calls, *part.calls) if call.answer is None}
     later = NOTHING.union(*(new.needs for _, new in pairs if type(new) is Unknown))
-    if not (
-        all(type(new) is Unknown for _, new in pairs) or all(call.needs & pending for call in part.calls)
-    ):
+    if not (all(type(new) is Unknown for _, new in pairs) or all(call.needs & pending for call in part.calls)):
         return False
     for call in part.calls:
         call.needs, call.noted = call.needs | later, call.noted and later <= call.needs
@@ -232,19 +221,13 @@ def _read(
             result = r.end_of(whole)
         settle, found.peeks = Settle(heap), bool(r.peeked)
         result = result if isinstance(result, Raised) else settle.visit(result, 0)
-        handed_on: list[Any] = [
-            o for o in settle.seen.values() if type(o) is list and id(o) not in heap.born and o
-        ]
-        handed_on += [
-            o for o in settle.seen.values() if isinstance(o, BaseMessage) and id(vars(o)) not in heap.born
-        ]
+        handed_on: list[Any] = [o for o in settle.seen.values() if type(o) is list and id(o) not in heap.born and o]
+        handed_on += [o for o in settle.seen.values() if isinstance(o, BaseMessage) and id(vars(o)) not in heap.born]
         found.uses_ids |= bool(handed_on) or found.stores or found.nested
         changed = [
             at
             for at, now in heap.overlay.items()
-            if at not in heap.born
-            and now is not start.overlay.get(at)
-            and heap.watched.get(at) is not r.peeked
+            if at not in heap.born and now is not start.overlay.get(at) and heap.watched.get(at) is not r.peeked
         ]
         stores = [(heap.objects[at], _settled(settle, heap.overlay[at])) for at in changed]
     except BaseException:
@@ -286,18 +269,9 @@ def _state(r: RunReader, values: dict[str, Any], mapper: Any, reads: set[Any]) -
     state = watched = r.heap.new(dict(values))
     if mapper is not None:
         schema = getattr(mapper, "args", [None])[0]
-        state = (
-            calling.call(r, schema, [], state)
-            if isinstance(schema, type)
-            else calling.call(r, mapper, [state], {})
-        )
+        state = calling.call(r, schema, [], state) if isinstance(schema, type) else calling.call(r, mapper, [state], {})
         watched = attributes_of(state)
-        if (
-            watched is None
-            or r.found.obstacles
-            or hasattr(schema, "__post_init__")
-            or _has_validators(schema)
-        ):
+        if watched is None or r.found.obstacles or hasattr(schema, "__post_init__") or _has_validators(schema):
             reads.add(EVERYTHING)
     if watched is not None:
         r.heap.objects[id(watched)] = watched

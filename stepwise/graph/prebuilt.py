@@ -59,9 +59,7 @@ def _run_all(mode: Mode, r: Reader, node: Any, value: Any, config: Any, runtime:
     futures = r.heap.new([])
 
     def start(call: Any) -> None:
-        containers.change(
-            r, futures, "append", [Future(r, partial(_run_one, r, node, call, state, mode))], {}
-        )
+        containers.change(r, futures, "append", [Future(r, partial(_run_one, r, node, call, state, mode))], {})
 
     if type(calls) is Unknown and r.guessing and not r.doubts:
         r.found.guessable = True
@@ -71,9 +69,7 @@ def _run_all(mode: Mode, r: Reader, node: Any, value: Any, config: Any, runtime:
         r, list, calling.call(r, map, [Builtin(lambda r, f: calling.method(r, f, "result")), futures], {})
     )
     content = r.heap.read(outputs)
-    kinds = [
-        operators.kind_of(r, output) for output in ([content.item] if type(content) is Unknown else content)
-    ]
+    kinds = [operators.kind_of(r, output) for output in ([content.item] if type(content) is Unknown else content)]
     if all(kind is ToolMessage for kind in kinds):
         return outputs if is_list else r.heap.new({node._messages_key: outputs})
     if type(content) is Unknown or not set(kinds) <= {ToolMessage, Command}:
@@ -101,9 +97,7 @@ def _run_one(r: Reader, node: Any, call: Any, state: Any, mode: Mode) -> Any:
 
 def _survey(r: Reader, node: Any, mode: Mode) -> tuple[Hold, Effect, type | None]:
     found, start = Findings(), r.heap.snapshot()
-    with r.using(
-        found=found, muted=True, hold=Hold(), busy=True, concurrent=False, fuel_limit=r.fuel + MAX_FUEL
-    ):
+    with r.using(found=found, muted=True, hold=Hold(), busy=True, concurrent=False, fuel_limit=r.fuel + MAX_FUEL):
         result = r.end_of(partial(_dispatch, r, node, Unknown(), Unknown(), mode))
         hold = r.hold
     r.heap.restore(start)
@@ -113,9 +107,7 @@ def _survey(r: Reader, node: Any, mode: Mode) -> tuple[Hold, Effect, type | None
 
 def _dispatch(r: Reader, node: Any, call: Any, state: Any, mode: Mode) -> Any:
     name = containers.get_item(r, call, "name")
-    tool = containers.present(
-        r, containers.find(r, node.tools_by_name, name), None if type(name) is str else MISSING
-    )
+    tool = containers.present(r, containers.find(r, node.tools_by_name, name), None if type(name) is str else MISSING)
     base = runtime_of(r)
     shared = {field: attributes.get(r, base, field) for field in ("context", "store", "stream_writer")}
     runtime = objects.made(
@@ -129,9 +121,7 @@ def _dispatch(r: Reader, node: Any, call: Any, state: Any, mode: Mode) -> Any:
     request = objects.made(r, ToolCallRequest, tool_call=call, tool=tool, state=state, runtime=runtime)
 
     def execute(r: Reader, request: Any) -> Any:
-        tool, call, runtime = (
-            attributes.get(r, request, field) for field in ("tool", "tool_call", "runtime")
-        )
+        tool, call, runtime = (attributes.get(r, request, field) for field in ("tool", "tool_call", "runtime"))
         return _execute(r, node, tool, call, runtime, mode)
 
     wrapper = (mode.is_async and node._awrap_tool_call) or node._wrap_tool_call
@@ -182,6 +172,4 @@ def _inject(r: Reader, tool: Any, args: Any, injected: Any, runtime: Any) -> Any
 
 
 knows(f"{_NODE}._func")(partial(_run_all, Mode()))
-knows(f"{_NODE}._afunc")(
-    lambda r, *args, **kwargs: Awaitable(partial(_run_all, Mode(True), r, *args, **kwargs))
-)
+knows(f"{_NODE}._afunc")(lambda r, *args, **kwargs: Awaitable(partial(_run_all, Mode(True), r, *args, **kwargs)))

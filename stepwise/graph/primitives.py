@@ -46,9 +46,7 @@ def _send(r: Reader, node: Any, arg: Any, **options: Any) -> Any:
 def runtime_of(r: Reader) -> Any:
     real = r.context.get("runtime")
     fields = {name: getattr(real, name, None) for name in ("context", "store", "previous", "server_info")}
-    unknown = {
-        name: Unknown(fields=HARMLESS) for name in ("stream_writer", "heartbeat", "execution_info", "control")
-    }
+    unknown = {name: Unknown(fields=HARMLESS) for name in ("stream_writer", "heartbeat", "execution_info", "control")}
     runtime = objects.blank(r, Runtime)
     for name, value in (fields | unknown).items():
         r.heap.write(r.box(runtime))[name] = value
@@ -96,11 +94,7 @@ def _callable(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, An
             )
     result = calling.call(r, function, [value], given)
     result = calling.awaited(r, result) if type(result) is Awaitable else result
-    return (
-        runnables.run(r, result, value, mode)
-        if this.recurse and issubclass(type(result), Runnable)
-        else result
-    )
+    return runnables.run(r, result, value, mode) if this.recurse and issubclass(type(result), Runnable) else result
 
 
 @knows("langgraph.func._TaskFunction.__call__")
@@ -151,15 +145,13 @@ def _real_child(r: RunReader, graph: Any, value: Any) -> Any:
     """The real run's invocation that this one is, if it has begun."""
     if r.running is None or r.muted or (r.doubts and not r.only_parked()):
         return None
-    children = [
-        c for c in r.running.children if c not in r.matched and _same_graph(c.loop.nodes, graph.nodes)
-    ]
+    children = [c for c in r.running.children if c not in r.matched and _same_graph(c.nodes, graph.nodes)]
     if r.concurrent and children:
         try:
             given = r.real(value, carry=True)
         except (Pending, NotUnderstood):
             given = MISSING
-        children = [child for child in children if _same_input(child.loop.input, given)]
+        children = [child for child in children if _same_input(child.input, given)]
     if not children:
         return None
     r.matched.add(children[0])
@@ -176,14 +168,8 @@ def _same_input(real: Any, given: Any) -> bool:
     return same(real, given) or (given is not MISSING and key_or_none(real) == (key_or_none(given) or b""))
 
 
-def _coming(
-    r: RunReader, graph: Any, value: Any, mode: Mode, kwargs: dict[str, Any], index: int
-) -> walking.Walk:
-    if (
-        graph.checkpointer not in (None, False)
-        or (r.running and r.context.get("resuming"))
-        or START not in graph.nodes
-    ):
+def _coming(r: RunReader, graph: Any, value: Any, mode: Mode, kwargs: dict[str, Any], index: int) -> walking.Walk:
+    if graph.checkpointer not in (None, False) or (r.running and r.context.get("resuming")) or START not in graph.nodes:
         raise walking.Stop(r.block("undecided", "this subgraph may start from a checkpoint of its own"))
     return walk_from_start(r, graph, value, mode, kwargs, (r.task, index))
 
@@ -196,9 +182,7 @@ def walk_from_start(
         r, {"callbacks": own.get("callbacks"), "configurable": own.get("configurable")}, adding=True
     )
     walk = walking.Walk(r, graph, graph.channels, path, signature_of(graph.nodes))
-    walk.values = {
-        key: objects.shallow_copy(r, spec.value) for key, spec in walk.keys.items() if spec.is_available()
-    }
+    walk.values = {key: objects.shallow_copy(r, spec.value) for key, spec in walk.keys.items() if spec.is_available()}
     walk.tasks, walk.is_async, walk.cached = (
         [walking.Task(START, value)],
         mode.is_async,
@@ -208,9 +192,7 @@ def walk_from_start(
     walk.superstep, walk.last_superstep = -1, limit if isinstance(limit, int) else 0
     walk.before = kwargs.get("interrupt_before") or graph.interrupt_before_nodes
     walk.after = kwargs.get("interrupt_after") or graph.interrupt_after_nodes
-    walk.settings = (
-        r.settings.stricter(graph.channels.settings) if isinstance(graph.channels, Marked) else r.settings
-    )
+    walk.settings = r.settings.stricter(graph.channels.settings) if isinstance(graph.channels, Marked) else r.settings
     walk.context = {"config": config, "resuming": False}
     if kwargs.get("context") is not None:
         context = kwargs["context"]
@@ -220,9 +202,7 @@ def walk_from_start(
             and not issubclass(graph.context_schema, dict)
         ):
             context = calling.call(r, graph.context_schema, [], dict(containers.sized(r, context)))
-        walk.context["runtime"] = Runtime(
-            context=context, store=getattr(r.context.get("runtime"), "store", None)
-        )
+        walk.context["runtime"] = Runtime(context=context, store=getattr(r.context.get("runtime"), "store", None))
     limits = (r.limit, own.get("max_concurrency"), config.get("max_concurrency"))
     r.limit = min((limit for limit in limits if type(limit) is int), default=None)
     handlers.stand_before(r, handlers.listed(r, config["callbacks"]))

@@ -81,9 +81,7 @@ class RunReader(Reader):
                 raise Overtaken
 
     def check_current(self) -> None:
-        if self.moves is not None and (
-            self.moves != self.table.arrivals or self.foresight.run.scouting.waiting
-        ):
+        if self.moves is not None and (self.moves != self.table.arrivals or self.foresight.run.scouting.waiting):
             raise Overtaken
 
     def likely(self, place: str) -> Any:
@@ -117,18 +115,14 @@ class RunReader(Reader):
         # Without a tap the real run could not take the answer, so such a function is only trusted.
         if is_tap(function) or declared == "harmless":
             callee: Any = "function", getattr(original, "__name__", "function"), original
-            work = partial(
-                owned.declared_call, self, declared, callee, original, args, kwargs, read, is_async
-            )
+            work = partial(owned.declared_call, self, declared, callee, original, args, kwargs, read, is_async)
         return Awaitable(work) if is_async else work()
 
     def foresee(self, request: Request, needs: Needs, pending: Callable[[Needs], Any]) -> Any:
         made = None if self.muted else self._match(request)
         certain, path = not self.doubts, self.call_path()
         self.occurrences[path] += certain
-        held = self.hold.against(request, guessing=self.foresight.guessing) or (
-            None if certain else self.doubts[-1]
-        )
+        held = self.hold.against(request, guessing=self.foresight.guessing) or (None if certain else self.doubts[-1])
         call = Foreseen(
             (self.task, path, self.occurrences[path] if certain else -1), request, self.step, self.site,
             needs | self.doubted(), held, self.hold, self.found.gap, self.limits, self.concurrent, certain,
@@ -149,9 +143,7 @@ class RunReader(Reader):
         """Add a call to this reading, find its entry, and give the entry's outcome if it has one."""
         request = call.request
         if not call.made:
-            stale = request.spoilt_by and (
-                call.hold.effect or call.hold.hard or (call.hold.memory and call.held)
-            )
+            stale = request.spoilt_by and (call.hold.effect or call.hold.hard or (call.hold.memory and call.held))
             usable = request.key and call.certain and not stale
             call.entry = self.table.find(request, self.claimed, call.entry) if usable else None
         entry = call.entry
@@ -194,9 +186,7 @@ class RunReader(Reader):
         if request.key:
             made = next((made for made in waiting if made.request.key == request.key), None)
         else:  # its arguments are not known, so only its place can tell
-            made = next(
-                (made for made in waiting if not made.nested and made.request.kind == request.kind), None
-            )
+            made = next((made for made in waiting if not made.nested and made.request.kind == request.kind), None)
             here = made and (any(map(self.site.covers, made.places)) if self.site else not made.places)
             made = made if here and not self.concurrent else None
         if made:

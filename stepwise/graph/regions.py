@@ -44,9 +44,7 @@ def cross(walk: Walk, done: list[Task], route: Route) -> Route:
     r, triggers = walk.r, walk.triggers
     reason, fix = "the next step is not decided yet", "stepwise.wrap(graph, speculate=True)"
     undecided = partial(walk.stop, "undecided", reason, done[0].name, route.needs, fix)
-    alone = (
-        not (triggers.due or triggers.deferred or triggers.seen) and len({task.name for task in done}) == 1
-    )
+    alone = not (triggers.due or triggers.deferred or triggers.seen) and len({task.name for task in done}) == 1
     will_guess = r.wants_guesses and r.settings.speculate and not r.foresight.guessing
     if will_guess or not alone or ANYWHERE in route.names or (END in route.names and not walk.nested):
         raise undecided()
@@ -105,9 +103,7 @@ def _successors(walk: Walk, name: str) -> set[str]:
         return {END}
     if not (shape.routers or shape.commands):
         return fixed
-    return set(
-        shape.ends or (shape.routers[0].spec.ends or {}).values() or _survey(walk, name, sent=False).targets
-    )
+    return set(shape.ends or (shape.routers[0].spec.ends or {}).values() or _survey(walk, name, sent=False).targets)
 
 
 def _survey(walk: Walk, name: str, *, sent: bool) -> Survey:
@@ -125,9 +121,7 @@ def _read(walk: Walk, name: str, sent: bool) -> Survey:
     task = walking.Task(name, Unknown() if sent else MISSING)
     obstacles, start, blind = len(r.obstacles), r.heap.snapshot(), r.blind_stores
     try:
-        with r.using(
-            muted=True, hold=Hold(), busy=True, stored=None, behind=r.behind, doubts=[r.doubt(Unknown())]
-        ):
+        with r.using(muted=True, hold=Hold(), busy=True, stored=None, behind=r.behind, doubts=[r.doubt(Unknown())]):
             output = tasks.read(walk, task, (walk.path, name, "any", None), values).output
             walk.write(name, values, list(output.writes), Findings())
             hold, changes_others = r.hold, r.stored is not None
@@ -140,9 +134,7 @@ def _read(walk: Walk, name: str, sent: bool) -> Survey:
     if output.to_parent or changes_others or len(shape.signals) + len(shape.routers) + shape.commands > 1:
         return _LOST
     echoes = {
-        key
-        for key, value in output.writes
-        if value is values.get(key) and not hasattr(walk.keys[key], "operator")
+        key for key, value in output.writes if value is values.get(key) and not hasattr(walk.keys[key], "operator")
     }
     writes = {EVERY_KEY} if r.blind_stores != blind else {key for key, _ in output.writes} - echoes
     return Survey(

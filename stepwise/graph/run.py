@@ -26,9 +26,7 @@ WAIT_FOR_CANCELLED_S = 0.1
 class Run:
     def __init__(self, marked: Marked, name: str, loop: asyncio.AbstractEventLoop | None) -> None:
         self.settings, self.loop = marked.settings, loop
-        untraced = (
-            self.settings.model_copy(update={"store_traces": False}) if self.settings.mode == "off" else None
-        )
+        untraced = self.settings.model_copy(update={"store_traces": False}) if self.settings.mode == "off" else None
         self.recorder = Recorder(name, untraced or self.settings)
         self.table = Table()
         self.root: Level
@@ -73,9 +71,7 @@ class Run:
                 self._account()
             except Exception as fault:
                 self.fault(fault)
-            self.recorder.finish(
-                *(("error", "GraphRecursionError") if out_of_steps else spans.outcome(error))
-            )
+            self.recorder.finish(*(("error", "GraphRecursionError") if out_of_steps else spans.outcome(error)))
         if self.faults and self.settings.strict:
             raise self.faults[0]
 
@@ -85,9 +81,7 @@ class Run:
                 self._wasted(entry)
             else:
                 code = "guessed" if entry.guessed else "early"
-                self.recorder.decide(
-                    Decision(code, True, entry.step, f"{entry.request.name} went early", entry.site)
-                )
+                self.recorder.decide(Decision(code, True, entry.step, f"{entry.request.name} went early", entry.site))
         self.scouting.close()
 
     def _wasted(self, entry: Entry) -> None:

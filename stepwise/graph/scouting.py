@@ -152,13 +152,9 @@ class Scouting:
             self._owe(self._cause)
             return None
         calls = [call for found in (step and step.verdict) or () for call in found.calls]
-        if step and (
-            entry.error is not None or due(calls, waits_of_step(step.verdict or [], learning=self.learning))
-        ):
+        if step and (entry.error is not None or due(calls, waits_of_step(step.verdict or [], learning=self.learning))):
             return self.glance(step.level, entry)
-        ends_step = (
-            step and step.level.running == 1 and all(call.entry and call.entry.ended for call in calls)
-        )
+        ends_step = step and step.level.running == 1 and all(call.entry and call.entry.ended for call in calls)
         if not ends_step and (
             not self.outlooks or any(outlook.due() or outlook.cut_short for outlook in self.outlooks)
         ):
@@ -205,19 +201,12 @@ class Scouting:
             if self.awake and self._deadline() <= time.thread_time():
                 self.give_up()
                 fix = f"stepwise.wrap(graph, scout_budget_ms={self.settings.scout_budget_ms * 4:g})"
-                self.run.recorder.decide(
-                    Decision("budget", False, "", "the scout used up its CPU time", None, fix)
-                )
+                self.run.recorder.decide(Decision("budget", False, "", "the scout used up its CPU time", None, fix))
         return result
 
     def _deadline(self) -> float:
         grants = 1 + len(self.dependencies.made) / CALLS_PER_BUDGET
-        return (
-            time.thread_time()
-            + grants * self.settings.scout_budget_ms / 1000
-            - self._spent_s
-            + self.uncharged_s
-        )
+        return time.thread_time() + grants * self.settings.scout_budget_ms / 1000 - self._spent_s + self.uncharged_s
 
     def _read_running(self, level: Level, cause: Any, remembered_only: bool) -> bool:
         outlook = self.foresights[0].read_running(level, self._deadline(), remembered_only=remembered_only)

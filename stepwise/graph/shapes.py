@@ -104,9 +104,7 @@ def route_of(r: Reader, value: Any, ends: dict[Any, str] | None, possible: Itera
         name = ends.get(key) if ends else key
         return Route((name if type(name) is str else str(name) if isinstance(name, str) else ANYWHERE,))
     if content.kind in (list, tuple) and content.item is not MISSING:
-        return either([route_of(r, content.item, ends, possible), Route()], content.needs)._replace(
-            certain=False
-        )
+        return either([route_of(r, content.item, ends, possible), Route()], content.needs)._replace(certain=False)
     may_be_empty = (END,) if content.kind in (list, tuple) else ()
     return Route((*(possible or (ANYWHERE,)), *may_be_empty), certain=False, needs=content.needs)
 
@@ -134,9 +132,7 @@ def output_of(r: Reader, value: Any, shape: Shape, keys: Any) -> Output:
         route = route_of(r, attributes.get(r, value, "goto"), None, shape.ends)
         return Output(writes, route, attributes.get(r, value, "graph") is not None)
     elements = iteration.items(r, value) if cls in (list, tuple) else []
-    if not isinstance(elements, Unknown) and any(
-        operators.kind_of(r, element) is Command for element in elements
-    ):
+    if not isinstance(elements, Unknown) and any(operators.kind_of(r, element) is Command for element in elements):
         parts = [output_of(r, element, shape, keys) for element in elements]
         route = Route()
         for part in parts:
@@ -165,9 +161,7 @@ def _update(r: Reader, value: Any, shape: Shape, keys: Any) -> Output:
         # LangGraph leaves out a field that was never set and holds its default of None.
         given = value.model_fields_set
         writes = [
-            (k, v)
-            for k, v in writes
-            if v is not None or k in given or type(value).model_fields[k].default is not None
+            (k, v) for k, v in writes if v is not None or k in given or type(value).model_fields[k].default is not None
         ]
     return Output(tuple(writes))
 

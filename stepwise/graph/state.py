@@ -32,11 +32,7 @@ from stepwise.scout.values import MISSING, NotUnderstood, Unknown
 
 def state_keys(specs: dict[str, Any]) -> dict[str, Any]:
     internal = (BRANCH, JOIN, TASKS, START)
-    return {
-        key: spec
-        for key, spec in specs.items()
-        if isinstance(spec, BaseChannel) and not key.startswith(internal)
-    }
+    return {key: spec for key, spec in specs.items() if isinstance(spec, BaseChannel) and not key.startswith(internal)}
 
 
 def runs_users_code(spec: Any) -> bool:
@@ -60,9 +56,7 @@ def reduced(r: Reader, spec: Any, old: Any, new: Any) -> Any:
     if type(new) is dict and (overwrite := _get_overwrite(r.heap.read(new) if not r.needs(new) else None))[0]:
         return overwrite[1]
     if type(spec) is DeltaChannel:
-        return calling.call(
-            r, spec.reducer, [r.heap.new([]) if old is MISSING else old, r.heap.new([new])], {}
-        )
+        return calling.call(r, spec.reducer, [r.heap.new([]) if old is MISSING else old, r.heap.new([new])], {})
     return new if old is MISSING else calling.call(r, spec.operator, [containers.present(r, old), new], {})
 
 
@@ -79,9 +73,7 @@ def apply(r: Reader, keys: dict[str, Any], values: dict[str, Any], writes: Any) 
 class Triggers:
     """Which nodes are due: plain edges fire at once, a list edge when all its sources have run, `defer` last."""
 
-    def __init__(
-        self, nodes: dict[str, Any], specs: dict[str, Any], channels: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, nodes: dict[str, Any], specs: dict[str, Any], channels: dict[str, Any] | None = None) -> None:
         self.nodes, self.specs = nodes, specs
         self.due: set[str] = set()
         self.deferred: set[str] = set()
@@ -89,11 +81,7 @@ class Triggers:
         for name, channel in (channels or {}).items():
             kind = type(channel).__name__
             waiting = kind.endswith("AfterFinish") and not channel.finished
-            if (
-                kind.startswith("NamedBarrier")
-                and channel.seen
-                and (waiting or channel.seen != channel.names)
-            ):
+            if kind.startswith("NamedBarrier") and channel.seen and (waiting or channel.seen != channel.names):
                 for source in tuple(channel.seen):
                     self.signal(name, source)
             elif waiting and kind.startswith("LastValue") and channel.value is None:
@@ -139,18 +127,10 @@ def _message(r: Reader, value: Any, identity: str) -> Any:
         value = r.native(
             lambda value: message_chunk_to_message(convert_to_messages([value])[0]), [value], {}, BaseMessage
         )
-    elif (
-        type(value) is not Unknown
-        and vars(value).get("id") is not None
-        and id(vars(value)) not in r.heap.overlay
-    ):
+    elif type(value) is not Unknown and vars(value).get("id") is not None and id(vars(value)) not in r.heap.overlay:
         return value
     if type(value) is Unknown and "id" not in value.fields and not value.options:
-        return (
-            pending_message(value.kind or BaseMessage, value.needs)
-            if value.kind is not BaseMessage
-            else value
-        )
+        return pending_message(value.kind or BaseMessage, value.needs) if value.kind is not BaseMessage else value
     if attributes.get(r, value, "id") is None:
         return objects.shallow_copy(r, value, id=identity)
     return value
@@ -163,9 +143,7 @@ def _add_messages(r: Reader, function: Any, args: list[Any], kwargs: dict[str, A
         return r.each(args[1], lambda option: _add_messages(r, function, [args[0], option], kwargs))
     # The ids that we make up are the same in every reading, so that later steps need not be read again.
     left = _messages(r, args[0], "kept")
-    right = _messages(
-        r, args[1], f"{r.context.get('writing')} {0 if isinstance(left, Unknown) else len(left)}"
-    )
+    right = _messages(r, args[1], f"{r.context.get('writing')} {0 if isinstance(left, Unknown) else len(left)}")
     if isinstance(right, Unknown) or any(_vague_removal(r, message, left) for message in right):
         return Unknown(list, r.needs(left, right), item=Unknown(BaseMessage, r.needs(left, right)))
     for index, message in reversed(list(enumerate(right))):
@@ -183,11 +161,7 @@ def _add_messages(r: Reader, function: Any, args: list[Any], kwargs: dict[str, A
 
 
 def _identity(r: Reader, message: Any) -> Any:
-    identity = (
-        attributes.get(r, message, "id")
-        if type(message) is not Unknown or "id" in message.fields
-        else message
-    )
+    identity = attributes.get(r, message, "id") if type(message) is not Unknown or "id" in message.fields else message
     return id(identity) if type(identity) is Unknown else identity
 
 

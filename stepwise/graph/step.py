@@ -47,9 +47,7 @@ class Made:
 
 
 class Step:
-    def __init__(
-        self, level: Level, task: Any, uid: tuple[Hashable, ...], caller: Step | None = None
-    ) -> None:
+    def __init__(self, level: Level, task: Any, uid: tuple[Hashable, ...], caller: Step | None = None) -> None:
         self.level, self.run, self.task, self.uid, self.caller = level, level.run, task, uid, caller
         self.name: str = task.name
         self.settings, self.scope, self.max_concurrency = level.settings, level.scope, level.max_concurrency
@@ -79,7 +77,7 @@ class Step:
 
     @property
     def bound(self) -> Any:
-        return self.level.loop.nodes[self.name].bound
+        return self.level.nodes[self.name].bound
 
     @property
     def heard(self) -> bool:
@@ -233,8 +231,6 @@ class Step:
             code = frame.f_code
             if not is_framework(frame.f_globals.get("__name__", "")):
                 made.places.append((code.co_filename, frame.f_lineno))
-                live.setdefault(
-                    (code.co_filename, code.co_firstlineno), Live(frame.f_lineno, dict(frame.f_locals))
-                )
+                live.setdefault((code.co_filename, code.co_firstlineno), Live(frame.f_lineno, dict(frame.f_locals)))
         made.span.site = made.span.site or next((f"{file}:{line}" for file, line in made.places), None)
         self.live = made, live, {}, contextvars.copy_context()

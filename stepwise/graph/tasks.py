@@ -66,9 +66,7 @@ def read(walk: Walk, task: Task, uid: tuple[Hashable, ...], values: dict[str, An
     live = real.live[1] if real and real.live else {}
     pristine, r.heap.pristine = r.heap.pristine, real.pristine if real else None
     try:
-        with r.using(
-            task=uid, step=task.name, running=real, matched=set(), live=live, context=context, lost=set()
-        ):
+        with r.using(task=uid, step=task.name, running=real, matched=set(), live=live, context=context, lost=set()):
             return _read(walk, task, uid, values)
     finally:
         r.heap.pristine = pristine
@@ -90,9 +88,7 @@ def _read(walk: Walk, task: Task, uid: tuple[Hashable, ...], values: dict[str, A
     try:
         output = _step(walk, task, uid, values, found)
         for index, router in enumerate(shape.routers):
-            output = output._replace(
-                route=output.route.plus(_route(walk, router, (uid, index), values, output, found))
-            )
+            output = output._replace(route=output.route.plus(_route(walk, router, (uid, index), values, output, found)))
         complete = True
     except Raised:
         complete = True
@@ -124,9 +120,7 @@ def _unreached(walk: Walk, real: Step, found: list[Findings]) -> None:
             suppress(walking.Stop, Raised),
         ):
             walking.live(r, child).follow()
-        _hold(
-            walk, walking.Task(real.name), "surprise", "the step runs a graph that the scout did not foresee"
-        )
+        _hold(walk, walking.Task(real.name), "surprise", "the step runs a graph that the scout did not foresee")
 
 
 def _hold(walk: Walk, task: Task, code: str, reason: str) -> None:
@@ -160,11 +154,7 @@ def _run(walk: Walk, runnable: Any, value: Any) -> Any:
     handlers.stand_before(r, handlers.listed(r, runnables.config_of(r)["callbacks"]))
     if r.context.get("resuming") and r.running and not walk.shape(r.step).is_state:
         r.block("interrupt", "the tasks that finished before the pause are not run again")
-    return (
-        value
-        if runnable is DEFAULT_BOUND
-        else runnables.run(r, runnable, value, runnables.Mode(walk.is_async))
-    )
+    return value if runnable is DEFAULT_BOUND else runnables.run(r, runnable, value, runnables.Mode(walk.is_async))
 
 
 def _step(walk: Walk, task: Task, uid: Hashable, values: dict[str, Any], found: list[Findings]) -> Output:
@@ -173,9 +163,7 @@ def _step(walk: Walk, task: Task, uid: Hashable, values: dict[str, Any], found: 
     given = {ROOT: task.argument} if sent else _inputs(walk, node.channels, values)
     given = given if task.real else foresight.foreseen_input(given)
     digest = partial(output_of, r, shape=shape, keys=walk.keys) if shape.is_state else lambda result: Output()
-    reading = partial(
-        parts.read, r, uid, given, None if sent else node.mapper, partial(_run, walk, node.bound), digest
-    )
+    reading = partial(parts.read, r, uid, given, None if sent else node.mapper, partial(_run, walk, node.bound), digest)
     return whole_steps.read(r, node, given, reading, digest, found)
 
 
@@ -198,9 +186,7 @@ def _route(
         return route
 
     given = _inputs(walk, router.select, values)
-    route: Route = parts.read(r, key, given, router.mapper, partial(_run, walk, spec.path), digest).outcome(
-        found
-    )
+    route: Route = parts.read(r, key, given, router.mapper, partial(_run, walk, spec.path), digest).outcome(found)
     return route
 
 
@@ -210,21 +196,16 @@ def _judge(r: RunReader, real: Step, found: list[Findings], *, complete: bool) -
     calls = [call for part in found for call in part.calls]
     accounted = {call.entry for call in calls if call.made}
     strays = [
-        made
-        for made in real.made
-        if not made.nested and made.entry not in accounted and not made.request.transparent
+        made for made in real.made if not made.nested and made.entry not in accounted and not made.request.transparent
     ]
-    excused = any(part.obstacles or part.forked for part in found) or any(
-        not call.request.key for call in calls
-    )
+    excused = any(part.obstacles or part.forked for part in found) or any(not call.request.key for call in calls)
     expected = [
         call
         for call in calls
         if not call.made and call.request.key and call.certain and call.site and not call.concurrent
     ]
     astray = strays and (
-        not excused
-        or any(call.site and call.site.covers(p) for call in expected for m in strays for p in m.places[:1])
+        not excused or any(call.site and call.site.covers(p) for call in expected for m in strays for p in m.places[:1])
     )
     # It may have made its stores before they were read, and then the reading has made them twice.
     astray = astray or (real.raced and any(part.stores for part in found))

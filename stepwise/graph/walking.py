@@ -83,9 +83,7 @@ class Walk:
         return self.r.site_of_step(self.nodes[step].bound if step in self.nodes else None)
 
     def _inside(self) -> Any:
-        return self.r.using(
-            settings=self.settings, graph=self.signature, context=self.r.context | self.context
-        )
+        return self.r.using(settings=self.settings, graph=self.signature, context=self.r.context | self.context)
 
     def follow(self) -> dict[str, Any]:
         """Read on until the graph ends, and give its state then."""
@@ -138,9 +136,7 @@ class Walk:
     def _advance(self, results: list[Result]) -> None:
         done, route = self.tasks, Route()
         self.laps.update({task.name for task in done if not task.real})
-        kept = (
-            {k: v for k, v in self.values.items() if k not in self.fleeting} if self.fleeting else self.values
-        )
+        kept = {k: v for k, v in self.values.items() if k not in self.fleeting} if self.fleeting else self.values
         self.values = self.write(
             done[0].name, kept, [w for result in results for w in result.output.writes], Findings()
         )
@@ -165,9 +161,7 @@ class Walk:
         if len(self.tasks) > MAX_TASKS:
             raise self.stop("budget", f"more than {MAX_TASKS} tasks run in one superstep", done[0].name)
         if self.tasks and self.superstep > self.last_superstep:
-            raise self.stop(
-                "recursion-limit", "the run is about to reach its recursion limit", self.tasks[0].name
-            )
+            raise self.stop("recursion-limit", "the run is about to reach its recursion limit", self.tasks[0].name)
         for task in self.tasks:
             self.check_before(task.name)
 
@@ -176,9 +170,7 @@ class Walk:
     ) -> dict[str, Any]:
         """The state after these writes. What its reducers do is noted in `found`."""
         r = self.r
-        if all(
-            type(self.keys.get(k)) is LastValue and not (type(v) is Unknown and v.absent) for k, v in writes
-        ):
+        if all(type(self.keys.get(k)) is LastValue and not (type(v) is Unknown and v.absent) for k, v in writes):
             return values | dict(writes)
         context = r.context | {"writing": (step, self.laps[step])}
         with r.using(found=found, step=step, site=None, home=None, context=context):

@@ -24,21 +24,13 @@ class Warming:
 
     def start(self, calls: list[Foreseen]) -> bool:
         """Returns whether there was anything to warm."""
-        due = [
-            call for call in calls if call.request.opening and call.behind and not (call.held or call.made)
-        ]
+        due = [call for call in calls if call.request.opening and call.behind and not (call.held or call.made)]
         for call in due:
-            if (
-                call.uid not in self._started
-                and len(self._started) < MOST_IN_A_RUN
-                and not self.run.table.closed
-            ):
+            if call.uid not in self._started and len(self._started) < MOST_IN_A_RUN and not self.run.table.closed:
                 assert call.request.opening
                 request = call.request.opening()
                 relay = Serving(call.settings)
-                future = self._started[call.uid] = (
-                    relay.warm(request, self.run.root.scope) if request else None
-                )
+                future = self._started[call.uid] = relay.warm(request, self.run.root.scope) if request else None
                 if future:
                     future.add_done_callback(partial(self._ended, call))
         return any(self._started.values())
@@ -55,6 +47,4 @@ class Warming:
         elif served := future.result():
             self.run.recorder.trace.warmed_tokens += served.evaluated_tokens or 0
             reason = "its known messages were read while earlier steps ran"
-            self.run.recorder.decide(
-                Decision("prefix.warmed", True, call.step, reason, call.site and str(call.site))
-            )
+            self.run.recorder.decide(Decision("prefix.warmed", True, call.step, reason, call.site and str(call.site)))

@@ -53,16 +53,10 @@ class Guesses:
         calls, tokens = len(open_guesses) + 1, sum(map(_tokens, open_guesses)) + max(1, call.request.tokens)
         if calls > settings.waste_calls_per_run or tokens > settings.waste_tokens_per_run:
             return "this run's budget for guesses is spent"
-        if (
-            calls > self.ledger.calls * settings.waste_share
-            or tokens > self.ledger.tokens * settings.waste_share
-        ):
+        if calls > self.ledger.calls * settings.waste_share or tokens > self.ledger.tokens * settings.waste_share:
             return "this process's budget for guesses is spent"
         site = self._site(call)
-        if (
-            _sites.get(site, deque()).count(False) >= MISSES_TO_STOP
-            and (_refusals.get(site, 0) + 1) % TRY_AGAIN_EVERY
-        ):
+        if _sites.get(site, deque()).count(False) >= MISSES_TO_STOP and (_refusals.get(site, 0) + 1) % TRY_AGAIN_EVERY:
             self.stopped.add(site)
             return "guesses at this call keep missing"
         return None

@@ -94,12 +94,8 @@ def _foresee(
     busy: bool,
 ) -> Output:
     function = node.bound.func or node.bound.afunc
-    used = (
-        given if EVERYTHING in part.own_reads else {key: given[key] for key in given if key in part.own_reads}
-    )
-    request = Request(
-        "function", r.step, spoilt_by=Effect.MEMORY, transparent=True, is_async=not node.bound.func
-    )
+    used = given if EVERYTHING in part.own_reads else {key: given[key] for key in given if key in part.own_reads}
+    request = Request("function", r.step, spoilt_by=Effect.MEMORY, transparent=True, is_async=not node.bound.func)
     needs: Needs = frozenset()
     try:
         values = r.real(used)
@@ -111,16 +107,10 @@ def _foresee(
 
         def prepare() -> Any:
             own = copy.deepcopy(values)
-            return (
-                partial(_run, function, own, node.mapper, request.is_async)
-                if keyed(own) == request.key
-                else None
-            )
+            return partial(_run, function, own, node.mapper, request.is_async) if keyed(own) == request.key else None
 
         request.prepare = prepare
-    with r.using(
-        found=Findings(), site=r.site_of(function), path=(), occurrences=type(r.occurrences)(), busy=r.busy
-    ):
+    with r.using(found=Findings(), site=r.site_of(function), path=(), occurrences=type(r.occurrences)(), busy=r.busy):
         found.append(r.found)
         if r.running and request.key and not r.foresight.guessing:
             request = r.running.whole = r.running.whole or request
@@ -130,9 +120,7 @@ def _foresee(
     r.busy |= busy
     if type(result) is not Unknown:
         return digest(given | result.changes if isinstance(result, Echo) else result)  # type: ignore[no-any-return]
-    read: Output = (
-        Output(((EVERY_KEY, Unknown(absent=True)),)) if isinstance(part.result, Raised) else part.result
-    )
+    read: Output = Output(((EVERY_KEY, Unknown(absent=True)),)) if isinstance(part.result, Raised) else part.result
     writes = [(k, v if k in given and v is given[k] else _pending(v, result.needs)) for k, v in read.writes]
     return read._replace(writes=tuple(writes), route=read.route._replace(needs=result.needs))
 
@@ -150,9 +138,7 @@ def _run(function: Any, values: dict[str, Any], mapper: Any, is_async: bool) -> 
         if result is not state or ROOT in values:
             return result
         now = values if mapper is None else vars(state)
-        return Echo(
-            {key: value for key, value in now.items() if key not in before or value is not before[key]}
-        )
+        return Echo({key: value for key, value in now.items() if key not in before or value is not before[key]})
 
     async def awaited() -> Any:
         return packed(await function(state))

@@ -39,9 +39,7 @@ def wrap(graph: Graph, **options: Any) -> Graph:
             if isinstance(graph, StateGraph)
             else "Pass what .compile() or create_agent() returns."
         )
-        raise StepwiseError(
-            f"wrap() takes a compiled LangGraph graph, not a {type(graph).__name__}. {advice}"
-        )
+        raise StepwiseError(f"wrap() takes a compiled LangGraph graph, not a {type(graph).__name__}. {advice}")
     options = (graph.channels.options if isinstance(graph.channels, Marked) else {}) | options
     settings = configuration.load(**options)
     _check_gates(graph, settings.gates, certain="gates" in options)

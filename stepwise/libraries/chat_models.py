@@ -41,15 +41,11 @@ _STORED = (
 
 def _message(message: BaseMessage) -> Any:
     fields = {
-        k: v
-        for k, v in vars(message).items()
-        if k not in ("id", "usage_metadata", "response_metadata", "artifact")
+        k: v for k, v in vars(message).items() if k not in ("id", "usage_metadata", "response_metadata", "artifact")
     }
     fields["additional_kwargs"] = {k: v for k, v in message.additional_kwargs.items() if k != "parsed"}
     # The Responses API is sent its own ids again.
-    provider_id = (
-        message.id if (message.id or "").startswith("msg_") and isinstance(message.content, list) else None
-    )
+    provider_id = message.id if (message.id or "").startswith("msg_") and isinstance(message.content, list) else None
     return fields, provider_id, message.response_metadata.get("output_version")
 
 
@@ -84,20 +80,14 @@ def describe(model: Any, *, streamed: bool) -> Request:
         (fields[k] for k in ("model_name", "model", "model_id") if type(fields.get(k)) is str),
         type(model).__name__,
     )
-    request = Request(
-        "model", name, streamed=streamed, provider=PROVIDERS.get(listed or ""), measure=_measure
-    )
-    request.host = listed and (
-        clients.endpoint_of(model) or ("localhost:11434" if "Ollama" in listed else listed)
-    )
+    request = Request("model", name, streamed=streamed, provider=PROVIDERS.get(listed or ""), measure=_measure)
+    request.host = listed and (clients.endpoint_of(model) or ("localhost:11434" if "Ollama" in listed else listed))
     request.copy, request.preview = (_copy_chunk, _tool_calls) if streamed else (copy.deepcopy, None)
     request.view = partial(_final_message, model)
     return request
 
 
-def key_for(
-    model: Any, messages: Any, stop: Any, kwargs: dict[str, Any], streamed: bool, tenant: str | None
-) -> bytes:
+def key_for(model: Any, messages: Any, stop: Any, kwargs: dict[str, Any], streamed: bool, tenant: str | None) -> bytes:
     return key_of(clients.settings_of(model), messages, stop, kwargs, streamed, tenant)
 
 
@@ -107,9 +97,7 @@ def schema_of(kwargs: dict[str, Any]) -> type[BaseModel] | None:
     return schema if isinstance(schema, type) else None
 
 
-def _plan(
-    streamed: bool, here: Here, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> patching.Plan:
+def _plan(streamed: bool, here: Here, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> patching.Plan:
     model, given = args[0], dict(zip(("messages", "stop", "run_manager"), args[1:], strict=False)) | kwargs
     messages, stop, _ = given.pop("messages", None), given.pop("stop", None), given.pop("run_manager", None)
     request = describe(model, streamed=streamed)
@@ -134,15 +122,11 @@ def _as_schema(schema: type[BaseModel], value: Any) -> Any:
     for generation in getattr(value, "generations", [value]):
         extras = generation.message.additional_kwargs
         if isinstance(parsed := extras.get("parsed"), BaseModel) and type(parsed) is not schema:
-            extras["parsed"] = schema.model_validate_json(
-                parsed.model_dump_json(by_alias=True, exclude_unset=True)
-            )
+            extras["parsed"] = schema.model_validate_json(parsed.model_dump_json(by_alias=True, exclude_unset=True))
     return value
 
 
-def sender(
-    model: Any, messages: Any, stop: Any, kwargs: dict[str, Any], request: Request
-) -> Callable[[], Any]:
+def sender(model: Any, messages: Any, stop: Any, kwargs: dict[str, Any], request: Request) -> Callable[[], Any]:
     name = "_" + "a" * request.is_async + ("stream" if request.streamed else "generate")
     return partial(getattr(model, name), messages, stop=stop, **kwargs)
 

@@ -46,11 +46,7 @@ def _call(r: Reader, model: Any, value: Any, mode: Mode, kwargs: dict[str, Any])
         return r.foresee(Request("model", "model"), r.needs(model, value, kwargs), _pending)
     own = handlers.listed(r, attributes.get(r, model, "callbacks"))
     handlers.stand_before(r, own)
-    kwargs = {
-        k: v
-        for k, v in kwargs.items()
-        if k not in ("ls_structured_output_format", "structured_output_format")
-    }
+    kwargs = {k: v for k, v in kwargs.items() if k not in ("ls_structured_output_format", "structured_output_format")}
     stop = kwargs.pop("stop", None)
     if clients.listed_as(type(model), chat_models.LISTED) is None:
         return _read_through(r, model, value, stop, kwargs)
@@ -66,9 +62,7 @@ def _call(r: Reader, model: Any, value: Any, mode: Mode, kwargs: dict[str, Any])
     heard = SimpleNamespace(handlers=[*handlers.listed(r, runnables.config_of(r).get("callbacks")), *own])
     asked = kwargs | {"stream": True} if mode.stream else kwargs
     streamed = model._should_stream(async_api=mode.is_async, run_manager=heard, **asked)
-    streamed = streamed or model._should_use_protocol_streaming(
-        async_api=mode.is_async, run_manager=heard, **asked
-    )
+    streamed = streamed or model._should_use_protocol_streaming(async_api=mode.is_async, run_manager=heard, **asked)
     request = chat_models.describe(model, streamed=streamed)
     request.is_async = mode.is_async
     _complete(
@@ -92,9 +86,7 @@ def _known(r: Reader, kwargs: dict[str, Any]) -> dict[str, Any]:
     return known
 
 
-def _complete(
-    r: Reader, request: Request, model: Any, messages: Any, stop: Any, kwargs: dict[str, Any]
-) -> None:
+def _complete(r: Reader, request: Request, model: Any, messages: Any, stop: Any, kwargs: dict[str, Any]) -> None:
     """Give the request its key and a way to send it, or the reason why it cannot go early."""
     tenant, schema = r.context.get("tenant"), chat_models.schema_of(kwargs)
     if schema and not builds_plainly(schema):
@@ -129,9 +121,7 @@ def _read_through(r: Reader, model: Any, value: Any, stop: Any, kwargs: dict[str
     calling.method(r, model, "_generate", messages, stop=stop, run_manager=manager, **kwargs)
     if len(r.found.calls) == calls:
         reason = f"{type(model).__name__} is not a class whose calls can go early"
-        r.found.obstacles.append(
-            r.doubt(Unknown())._replace(code="unlisted", reason=reason, site=site, fix=None)
-        )
+        r.found.obstacles.append(r.doubt(Unknown())._replace(code="unlisted", reason=reason, site=site, fix=None))
     r.busy = True
     return _pending(frozenset(call.uid for call in r.found.calls[calls:] if call.answer is None))
 
@@ -169,6 +159,4 @@ def _build_model(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any]) 
 knowledge.add(_bind_tools, *(f"{name}.bind_tools" for name in (_BASE, *_NAMES)))
 knowledge.add(_with_structured_output, *(f"{name}.with_structured_output" for name in (_BASE, *_NAMES)))
 knowledge.add(_build_model, *_NAMES)
-knowledge.add(
-    _build_model, *knowledge.under("langchain.chat_models.base", "init_chat_model _init_chat_model_helper")
-)
+knowledge.add(_build_model, *knowledge.under("langchain.chat_models.base", "init_chat_model _init_chat_model_helper"))

@@ -66,9 +66,7 @@ def listed_as(cls: type, names: tuple[str, ...]) -> str | None:
 def settings_of(model: Any) -> Any:
     """All of a pydantic client that can change what it sends. Raises `Unkeyable` if it holds a hook."""
     fields = vars(model)
-    if any(
-        name in fields for name in ("_generate", "_agenerate", "_stream", "_astream", "_get_request_payload")
-    ):
+    if any(name in fields for name in ("_generate", "_agenerate", "_stream", "_astream", "_get_request_payload")):
         raise Unkeyable("a method that was replaced")
     kept = {name: fields.get(name) for name in type(model).model_fields if name not in _NOT_SENT}
     for name in ("client", "async_client"):  # ChatOpenAI's are parts of its root clients
@@ -85,9 +83,7 @@ def _http_client(client: Any) -> Any:
         if in_process or not is_framework(module) or module.startswith("unittest"):
             raise Unkeyable("an HTTP client with a hook or a transport of its own")
     headers = [
-        pair
-        for pair in client._headers.raw
-        if pair[0].lower() not in (b"accept", b"accept-encoding", b"connection")
+        pair for pair in client._headers.raw if pair[0].lower() not in (b"accept", b"accept-encoding", b"connection")
     ]
     return headers, str(client._params), getattr(client._auth, "_auth_header", None)
 
@@ -95,9 +91,7 @@ def _http_client(client: Any) -> Any:
 def _sdk_client(client: Any) -> Any:
     if not is_framework(type(client).__module__):
         raise Unkeyable("a subclass of an SDK's client")
-    names = (
-        "api_key auth_token organization project _api_key_provider _azure_ad_token _azure_ad_token_provider"
-    )
+    names = "api_key auth_token organization project _api_key_provider _azure_ad_token _azure_ad_token_provider"
     given = [getattr(client, name, None) for name in (*names.split(), "credentials")]
     credentials = [value for value in given if ".resources." not in type(value).__module__]
     headers = {name: value for name, value in client._custom_headers.items() if isinstance(value, str)}
@@ -126,12 +120,8 @@ for _http in ("httpx", "httpx2"):
     }
 for _sdk in ("openai", "anthropic"):
     REDUCERS[f"{_sdk}._base_client.BaseClient"] = _sdk_client
-    REDUCERS |= {
-        f"{_sdk}._resource.{kind}APIResource": lambda part: part._client for kind in ("Sync", "Async")
-    }
-    REDUCERS |= {f"{_sdk}.{name}": lambda value: None for name in ("NotGiven", "Omit")} | {
-        f"{_sdk}.Timeout": repr
-    }
+    REDUCERS |= {f"{_sdk}._resource.{kind}APIResource": lambda part: part._client for kind in ("Sync", "Async")}
+    REDUCERS |= {f"{_sdk}.{name}": lambda value: None for name in ("NotGiven", "Omit")} | {f"{_sdk}.Timeout": repr}
 REDUCERS["botocore.client.BaseClient"] = _boto_client
 REDUCERS["botocore.config.Config"] = lambda config: repr(config._user_provided_options)
 REDUCERS["google.genai.client.Client"] = _genai_client
@@ -208,9 +198,7 @@ def build(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any], kind: t
         if len(_built) >= MAX_BUILT:
             _built.clear()
         with r.once():
-            made = r.attempt(
-                make, *map(_own, real_args), **{name: _own(value) for name, value in real_kwargs.items()}
-            )
+            made = r.attempt(make, *map(_own, real_args), **{name: _own(value) for name, value in real_kwargs.items()})
         found = _built[key] = made, make, values, r.context.get("loop")
     return found[0]
 
@@ -222,9 +210,7 @@ def _own(value: Any) -> Any:
 def _identify(value: Any) -> Any:
     if type(value) in (list, tuple):
         return [_identify(element) for element in value]
-    if hasattr(type(value), "model_fields") and hasattr(
-        type(value), "invoke"
-    ):  # a model or a tool, which may change
+    if hasattr(type(value), "model_fields") and hasattr(type(value), "invoke"):  # a model or a tool, which may change
         return Identity(value), [Identity(field) for name, field in vars(value).items() if name[0] != "_"]
     return Identity(value) if isinstance(value, type) else key_or_none(value) or Identity(value)
 

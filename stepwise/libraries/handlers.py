@@ -84,9 +84,7 @@ def stand_before(r: Reader, handlers: list[Any]) -> None:
 
 def _examine(outer: Reader, handler: Any) -> Verdict:
     cls = operators.kind_of(outer, handler) or object
-    if (name_of(cls).startswith(TRACERS) and "Listeners" not in cls.__name__) or declaration(
-        outer.settings, handler
-    ):
+    if (name_of(cls).startswith(TRACERS) and "Listeners" not in cls.__name__) or declaration(outer.settings, handler):
         return Verdict(handler, Hold(), Effect.NONE, {})
     r = outer.aside()
     r.heap.widen, r.busy = True, True
@@ -98,15 +96,9 @@ def _examine(outer: Reader, handler: Any) -> Verdict:
             continue
         if not method.__module__.startswith(TRACERS) or "Tracer" in method.__qualname__:
             stops |= _could_stop(r, handler, name, method)
-            site = (
-                site
-                or (r.found.obstacles[0].site if r.found.obstacles else stops and r.site_of(method))
-                or None
-            )
+            site = site or (r.found.obstacles[0].site if r.found.obstacles else stops and r.site_of(method)) or None
     effect = Effect.WORLD if type(handler) is Unknown else r.found.gap
-    stores = {
-        at: (r.heap.objects[at], content) for at, content in r.heap.overlay.items() if at not in r.heap.born
-    }
+    stores = {at: (r.heap.objects[at], content) for at, content in r.heap.overlay.items() if at not in r.heap.born}
     if (
         effect == Effect.MEMORY and stores and not r.blind_stores
     ):  # it only records, and `r.peeked` shows who looks at its records
@@ -115,10 +107,7 @@ def _examine(outer: Reader, handler: Any) -> Verdict:
     fix = f'stepwise.wrap(graph, harmless=["{name_of(cls)}"])  # if it only records'
     obstacle = Obstacle("handler", f"the callback handler {cls.__name__} {what}", outer.step, site, fix)
     hold = Hold(
-        *(
-            obstacle if applies else None
-            for applies in (stops, effect == Effect.WORLD, effect == Effect.MEMORY)
-        )
+        *(obstacle if applies else None for applies in (stops, effect == Effect.WORLD, effect == Effect.MEMORY))
     )
     return Verdict(handler, hold, effect, stores)
 
@@ -126,9 +115,7 @@ def _examine(outer: Reader, handler: Any) -> Verdict:
 def _could_stop(r: Reader, handler: Any, name: str, method: Any) -> bool:
     """Read one hook on unknown arguments. It can stop a call by raising, or redact it by changing them."""
     message = Unknown(HumanMessage, fields={"type": Unknown(str)})
-    positional = [
-        p for p in inspect.signature(method).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD
-    ][1:]
+    positional = [p for p in inspect.signature(method).parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD][1:]
     args: list[Any] = [Unknown() for _ in positional] or [Unknown(), Unknown()]
     if name == "on_chat_model_start" and len(args) > 1:
         args[1] = Unknown(list, item=Unknown(list, item=message))
@@ -153,6 +140,4 @@ def _could_stop(r: Reader, handler: Any, name: str, method: Any) -> bool:
 
 
 knows("langchain_core.callbacks.manager.dispatch_custom_event")(lambda r, *args, **kwargs: None)
-knows("langchain_core.callbacks.manager.adispatch_custom_event")(
-    lambda r, *args, **kwargs: Awaitable(lambda: None)
-)
+knows("langchain_core.callbacks.manager.adispatch_custom_event")(lambda r, *args, **kwargs: Awaitable(lambda: None))

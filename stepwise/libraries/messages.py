@@ -20,8 +20,7 @@ from stepwise.scout.source import is_framework
 from stepwise.scout.values import MISSING, Awaitable, Needs, NotUnderstood, Pending, Unknown
 
 _DATA = [
-    f"langchain_core.{package}."
-    for package in ("messages", "documents.base", "prompts", "prompt_values", "outputs")
+    f"langchain_core.{package}." for package in ("messages", "documents.base", "prompts", "prompt_values", "outputs")
 ]
 DATA_CLASSES += _DATA
 
@@ -37,9 +36,7 @@ def pending_message(cls: type[BaseMessage], needs: Needs, **fields: Any) -> Unkn
 def _data(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if not isinstance(function, type):
         if inspect.iscoroutinefunction(function):
-            twin = function.__globals__.get(function.__name__[1:]) or lookup(
-                type(args[0]), function.__name__[1:]
-            )
+            twin = function.__globals__.get(function.__name__[1:]) or lookup(type(args[0]), function.__name__[1:])
             return Awaitable(lambda: calling.call(r, twin, args, kwargs))
         if function.__name__ == "__init__":
             return objects.fill_model(
@@ -149,15 +146,11 @@ def _prompt(r: Reader, prompt: Any, value: Any, mode: Mode, kwargs: dict[str, An
 _PARSERS = "langchain_core.output_parsers"
 pure(*under(_PARSERS, "string.StrOutputParser list.CommaSeparatedListOutputParser"))
 clients.builds(*under(_PARSERS, "json.JsonOutputParser pydantic.PydanticOutputParser"))
-clients.builds(
-    *under(f"{_PARSERS}.openai_tools", "PydanticToolsParser JsonOutputToolsParser JsonOutputKeyToolsParser")
-)
+clients.builds(*under(f"{_PARSERS}.openai_tools", "PydanticToolsParser JsonOutputToolsParser JsonOutputKeyToolsParser"))
 
 
 def _schemas(parser: Any) -> list[Any]:
-    return [
-        schema for schema in (vars(parser).get("pydantic_object"), *vars(parser).get("tools", ())) if schema
-    ]
+    return [schema for schema in (vars(parser).get("pydantic_object"), *vars(parser).get("tools", ())) if schema]
 
 
 def _parser_method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -223,6 +216,4 @@ def _structured(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any
 
 add(_structured, "langchain_openai.chat_models.base._oai_structured_outputs_parser")
 pure("langchain_core.utils.json.*", "langchain_core.utils.utils.convert_to_secret_str")
-clients.builds(
-    *under("langchain_core.utils.function_calling", "convert_to_openai_tool convert_to_openai_function")
-)
+clients.builds(*under("langchain_core.utils.function_calling", "convert_to_openai_tool convert_to_openai_function"))

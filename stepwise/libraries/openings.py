@@ -40,9 +40,7 @@ def leading_of(r: Reader, prompt: Any, values: Any) -> list[Any]:
     return messages
 
 
-def opening(
-    r: Reader, model: Any, value: Any, kwargs: dict[str, Any]
-) -> Callable[[], relay.Request | None] | None:
+def opening(r: Reader, model: Any, value: Any, kwargs: dict[str, Any]) -> Callable[[], relay.Request | None] | None:
     """What makes the request for the messages that are known, if there are any."""
     items = value.fields.get(LEADING, ()) if type(value) is Unknown else value
     messages = []
@@ -67,9 +65,7 @@ def _request(model: Any, known: list[Any], kwargs: dict[str, Any]) -> relay.Requ
         payload = model._get_request_payload(messages, **kwargs)
     except (ValueError, TypeError, NotImplementedError):  # the real call will raise it
         return None
-    body = {name: payload[name] for name in _PROMPT_FIELDS if name in payload} | (
-        payload.get("extra_body") or {}
-    )
+    body = {name: payload[name] for name in _PROMPT_FIELDS if name in payload} | (payload.get("extra_body") or {})
     if client := vars(model).get("root_client"):
         url = f"{str(client.base_url).rstrip('/')}/{'responses' if 'input' in body else 'chat/completions'}"
         headers = {"authorization": f"Bearer {client.api_key}"}

@@ -39,12 +39,8 @@ def plan(kind: Kind, here: Here, original: Any, args: tuple[Any, ...], kwargs: d
         request = request_for(kind, name, owner, args[1:], given, here.step.scope.tenant)
         request.lasting = lasting.retriever(owner, args[1:], given) if kind == "retrieval" else None
         return Plan(request, declared=declared)
-    request = Request(
-        kind, name, describe=lambda value: {"input": repr((args[1:], given)), "output": repr(value)}
-    )
-    return Plan(
-        request, aside=here.aside or bool(declared), retrieving=here.retrieving or kind == "retrieval"
-    )
+    request = Request(kind, name, describe=lambda value: {"input": repr((args[1:], given)), "output": repr(value)})
+    return Plan(request, aside=here.aside or bool(declared), retrieving=here.retrieving or kind == "retrieval")
 
 
 def _given(owner: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -16,17 +16,13 @@ from stepwise.calls.waiting import ASYNC, END, SYNC, Sync, finish
 from stepwise.errors import StepwiseError
 from stepwise.scout.knowledge import Rule
 
-Policy = Callable[
-    [Sync, Here, Callable[[], Any], Any, tuple[Any, ...], dict[str, Any]], Coroutine[Any, Any, Any]
-]
+Policy = Callable[[Sync, Here, Callable[[], Any], Any, tuple[Any, ...], dict[str, Any]], Coroutine[Any, Any, Any]]
 
 
 class Plan:
     """How a tapped call is to be made."""
 
-    def __init__(
-        self, request: Request, *, writes: bool = False, declared: Declaration | None = None, **inside: Any
-    ):
+    def __init__(self, request: Request, *, writes: bool = False, declared: Declaration | None = None, **inside: Any):
         self.request, self.writes, self.declared, self.inside = request, writes, declared, inside
 
 
@@ -161,9 +157,7 @@ def _async_generator(original: Any, planner: Planner, each: Callable[..., Any]) 
     return tap
 
 
-def tap(
-    cls: type, name: str, planner: Planner, rule: Rule | None = None, *, is_async: bool | None = None
-) -> None:
+def tap(cls: type, name: str, planner: Planner, rule: Rule | None = None, *, is_async: bool | None = None) -> None:
     """Tap a method that `cls` itself defines. `rule` tells the scout what a call of it does."""
     if type(original := vars(cls).get(name)) is types.FunctionType and not _is_tap(original):
         awaits = inspect.iscoroutinefunction(original) if is_async is None else is_async
@@ -172,9 +166,7 @@ def tap(
 
 def tap_stream(cls: type, name: str, planner: Planner, each: Callable[..., Any], *, is_async: bool) -> None:
     if type(original := vars(cls).get(name)) is types.FunctionType and not _is_tap(original):
-        _set(
-            cls, name, original, (_async_generator if is_async else _generator)(original, planner, each), None
-        )
+        _set(cls, name, original, (_async_generator if is_async else _generator)(original, planner, each), None)
 
 
 def tap_with(cls: type, name: str, policy: Policy) -> None:

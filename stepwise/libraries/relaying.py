@@ -60,9 +60,7 @@ class HttpxLine(Line):
         native = self._native
         if request.body is not self._content:
             framing = ("content-length", "transfer-encoding")
-            headers = [
-                (name, value) for name, value in native.headers.raw if name.decode().lower() not in framing
-            ]
+            headers = [(name, value) for name, value in native.headers.raw if name.decode().lower() not in framing]
             native = self._library.Request(
                 "POST", native.url, headers=headers, content=request.body, extensions=native.extensions
             )
@@ -71,9 +69,7 @@ class HttpxLine(Line):
 
     def decide(self, code: str, applied: bool, reason: str, fix: str | None = None) -> None:
         step, early = self._here.step, self._here.early
-        step.run.recorder.decide(
-            Decision(code, applied, step.name, reason, early.site if early else None, fix)
-        )
+        step.run.recorder.decide(Decision(code, applied, step.name, reason, early.site if early else None, fix))
 
 
 class _Incoming:
@@ -82,9 +78,7 @@ class _Incoming:
         self._chunks: Any = None
 
     async def read(self) -> bytes:
-        self._chunks = self._chunks or (
-            self.reply.iter_bytes() if self._blocking else self.reply.aiter_bytes()
-        )
+        self._chunks = self._chunks or (self.reply.iter_bytes() if self._blocking else self.reply.aiter_bytes())
         data: bytes = next(self._chunks, b"") if self._blocking else await anext(self._chunks, b"")
         return data
 
@@ -116,6 +110,4 @@ class _Outgoing:
 @cache
 def _outgoing(library: ModuleType, blocking: bool) -> type[_Outgoing]:
     """A client checks that a stream is of its own library's class."""
-    return type(
-        "RelayedStream", (_Outgoing, library.SyncByteStream if blocking else library.AsyncByteStream), {}
-    )
+    return type("RelayedStream", (_Outgoing, library.SyncByteStream if blocking else library.AsyncByteStream), {})

@@ -42,9 +42,7 @@ _WRITES = ("add_", "delete", "update_", "upsert", "merge_from", "reset_", "drop_
 
 def _twins(cls: type, prefixes: tuple[str, ...]) -> list[str]:
     return [
-        name
-        for name in vars(cls)
-        if name.startswith(prefixes) or (name[0] == "a" and name[1:].startswith(prefixes))
+        name for name in vars(cls) if name.startswith(prefixes) or (name[0] == "a" and name[1:].startswith(prefixes))
     ]
 
 
@@ -145,17 +143,13 @@ def _key(identity: Any, method: Any, args: Any, kwargs: dict[str, Any], tenant: 
         return None
 
 
-def _lasting(
-    request: Request, identity: Any, method: Any, args: Any, kwargs: dict[str, Any]
-) -> Lasting | None:
+def _lasting(request: Request, identity: Any, method: Any, args: Any, kwargs: dict[str, Any]) -> Lasting | None:
     if request.kind == "embedding":
         return Lasting("embedding", lambda: request.key)
     return lasting.search(request.holds, identity[1], method, args, kwargs) if identity else None
 
 
-def _plan(
-    describe: Describe, here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> patching.Plan:
+def _plan(describe: Describe, here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> patching.Plan:
     request, identity = describe(args[0])
     if request.host:
         clients.check_allowed(here, request.host, request.name)

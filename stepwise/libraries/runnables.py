@@ -59,9 +59,7 @@ def merged(r: Reader, given: Any, *, adding: bool = False) -> dict[str, Any]:
         if value is None:
             continue
         if name == "callbacks":
-            config[name] = handlers.Handlers(
-                handlers.listed(r, config.get(name)) * adding + handlers.listed(r, value)
-            )
+            config[name] = handlers.Handlers(handlers.listed(r, config.get(name)) * adding + handlers.listed(r, value))
         elif name not in CONFIG_KEYS:
             config["configurable"] = operators.binary(r, "or", config["configurable"], {name: value})
         else:
@@ -172,9 +170,7 @@ def _sequence(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, An
     return value
 
 
-@runnable(
-    f"{BASE}.RunnableBindingBase", f"{BASE}.RunnableBinding", "langchain_core.runnables.retry.RunnableRetry"
-)
+@runnable(f"{BASE}.RunnableBindingBase", f"{BASE}.RunnableBinding", "langchain_core.runnables.retry.RunnableRetry")
 def _binding(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
     if this.config_factories:
         r.block("handler", "a chain here has listeners, which could stop or change the call")
@@ -184,15 +180,11 @@ def _binding(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, Any
 
 
 def _parallel(r: Reader, steps: Any, value: Any, mode: Mode) -> Any:
-    futures = {
-        name: Future(r, partial(run, r, step, value, mode)) for name, step in r.heap.read(steps).items()
-    }
+    futures = {name: Future(r, partial(run, r, step, value, mode)) for name, step in r.heap.read(steps).items()}
     return r.heap.new({name: future.do_result(r) for name, future in futures.items()})
 
 
-runnable(f"{BASE}.RunnableParallel")(
-    lambda r, this, value, mode, kwargs: _parallel(r, this.steps__, value, mode)
-)
+runnable(f"{BASE}.RunnableParallel")(lambda r, this, value, mode, kwargs: _parallel(r, this.steps__, value, mode))
 
 
 def parameters_of(function: Any) -> list[str]:
@@ -279,9 +271,7 @@ def bind(r: Reader, bound: Any, /, config: Any = None, **kwargs: Any) -> Any:
     if type(bound) is RunnableBinding:
         config = operators.binary(r, "or", bound.config, config or {})
         bound, kwargs = bound.bound, r.heap.read(bound.kwargs) | kwargs
-    return objects.made(
-        r, RunnableBinding, bound=bound, kwargs=kwargs, config=config or {}, config_factories=[]
-    )
+    return objects.made(r, RunnableBinding, bound=bound, kwargs=kwargs, config=config or {}, config_factories=[])
 
 
 def _with_config(r: Reader, this: Any, config: Any = None, **kwargs: Any) -> Any:
@@ -298,8 +288,7 @@ def _assigning(r: Reader, **steps: Any) -> Any:
 
 def _methods(name: str) -> list[str]:
     return [
-        f"{BASE}.{cls}.{name}"
-        for cls in ("Runnable", "RunnableSequence", "RunnableBinding", "RunnableBindingBase")
+        f"{BASE}.{cls}.{name}" for cls in ("Runnable", "RunnableSequence", "RunnableBinding", "RunnableBindingBase")
     ]
 
 
@@ -326,9 +315,7 @@ def _of_bound(r: Reader, this: Any, name: str) -> Any:
 
 
 @knows(f"{BASE}.Runnable._call_with_config")
-def _call_with_config(
-    r: Reader, this: Any, func: Any, input_: Any, config: Any, *args: Any, **options: Any
-) -> Any:
+def _call_with_config(r: Reader, this: Any, func: Any, input_: Any, config: Any, *args: Any, **options: Any) -> Any:
     with under_config(r, merged(r, config)):
         return _function(r, func, input_, Mode(), {})
 
@@ -339,9 +326,7 @@ knows(f"{BASE}.Runnable._acall_with_config")(
 
 _CONFIG = "langchain_core.runnables.config"
 knows(f"{_CONFIG}.ensure_config")(lambda r, config=None: r.heap.new(merged(r, config)))
-knows(*under(_CONFIG, "ContextThreadPoolExecutor"))(
-    lambda r, max_workers=None: Pool(max_workers, keeps_context=True)
-)
+knows(*under(_CONFIG, "ContextThreadPoolExecutor"))(lambda r, max_workers=None: Pool(max_workers, keeps_context=True))
 knows(f"{_CONFIG}.get_executor_for_config")(lambda r, config: Pool(keeps_context=True))
 
 

@@ -42,9 +42,7 @@ install_openai, install_anthropic = partial(_install, "openai"), partial(_instal
 
 def _describe(resource: Any, kwargs: dict[str, Any]) -> Request:
     embeds, model = "Embeddings" in type(resource).__name__, kwargs.get("model")
-    request = Request(
-        "embedding" if embeds else "model", model if type(model) is str else "model", shared=embeds
-    )
+    request = Request("embedding" if embeds else "model", model if type(model) is str else "model", shared=embeds)
     request.host, request.provider = (
         clients.host_of(str(resource._client.base_url)),
         resource.__module__.partition(".")[0],
@@ -103,11 +101,7 @@ def _foresee(is_async: bool, r: Reader, method: Any, args: list[Any], kwargs: di
 
         def prepare() -> Any:
             own = copy.deepcopy(given)
-            return (
-                partial(method, resource, **own)
-                if _key(resource, method, own, tenant) == request.key
-                else None
-            )
+            return partial(method, resource, **own) if _key(resource, method, own, tenant) == request.key else None
 
         request.prepare, request.tokens = prepare, len(str(given.get("messages") or "")) // 4
         return r.foresee(request, needs, _pending)
@@ -159,9 +153,7 @@ for _sdk, _name in (("openai", "OpenAI"), ("anthropic", "Anthropic")):
     knowledge.pure(f"{_sdk}.types.*", f"{_sdk}._models.BaseModel.*")
     for _class in (_name, f"Async{_name}"):
         clients.builds(f"{_sdk}.{_class}")
-        knowledge.add(
-            _part, *knowledge.under(f"{_sdk}._client.{_class}", "chat responses embeddings messages")
-        )
+        knowledge.add(_part, *knowledge.under(f"{_sdk}._client.{_class}", "chat responses embeddings messages"))
     clients.opens_and_closes(f"{_sdk}._base_client.SyncAPIClient", f"{_sdk}._base_client.AsyncAPIClient")
 knowledge.add(_part, *knowledge.under("openai.resources.chat.chat", "Chat.completions AsyncChat.completions"))
 clients.builds("openai.lib.azure.AzureOpenAI", "openai.lib.azure.AsyncAzureOpenAI")

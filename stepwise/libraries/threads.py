@@ -29,14 +29,10 @@ def frames_above(frame: FrameType | None) -> tuple[FrameType, ...]:
 
 
 def _noting_frames(here: Here) -> Here:
-    return (
-        here._replace(frames=frames_above(sys._getframe(2)) + here.frames) if here.step.wants_frames else here
-    )
+    return here._replace(frames=frames_above(sys._getframe(2)) + here.frames) if here.step.wants_frames else here
 
 
-async def _before_a_task(
-    io: Sync, here: Here, send: Callable[[], Any], this: Any, args: Any, kwargs: Any
-) -> Any:
+async def _before_a_task(io: Sync, here: Here, send: Callable[[], Any], this: Any, args: Any, kwargs: Any) -> Any:
     """LangChain goes on in a new task, from which the step's own frames cannot be reached."""
     with at(_noting_frames(here)):
         return await send()

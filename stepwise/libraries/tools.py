@@ -61,9 +61,7 @@ def as_message(r: Reader, tool: Any, content: Any, artifact: Any, call_id: Any) 
     message = r.native(base._format_output, [content, artifact, call_id, tool.name, "success"], {}, str)
     if type(message) is not Unknown:
         return message
-    return pending_message(
-        ToolMessage, message.needs, id=None, name=tool.name, tool_call_id=call_id, status="success"
-    )
+    return pending_message(ToolMessage, message.needs, id=None, name=tool.name, tool_call_id=call_id, status="success")
 
 
 def _run(r: Reader, tool: Any, given: Any, call_id: Any, mode: Mode) -> Any:
@@ -87,17 +85,13 @@ def _arguments(r: Reader, tool: Any, given: Any, call_id: Any) -> tuple[list[Any
     content = containers.sized(r, given) if type(given) in DICTS else given
     if not is_model or builds_plainly(schema):
         try:
-            parsed = r.native(
-                tool._to_args_and_kwargs, [given, call_id if type(call_id) is str else None], {}, str
-            )
+            parsed = r.native(tool._to_args_and_kwargs, [given, call_id if type(call_id) is str else None], {}, str)
         except NotUnderstood:  # an injected state or runtime
             parsed = Unknown()
         if type(parsed) is not Unknown:
             return list(parsed[0]), dict(parsed[1])
     if type(content) is Unknown and is_model and content.kind is not str:
-        content = {
-            name: unknown_of(field.annotation, content.needs) for name, field in schema.model_fields.items()
-        }
+        content = {name: unknown_of(field.annotation, content.needs) for name, field in schema.model_fields.items()}
     if not isinstance(content, dict):
         return [content], {}
     if is_model and not builds_plainly(schema):
@@ -126,11 +120,7 @@ def _function_of(r: Reader, method: Any, args: list[Any], kwargs: dict[str, Any]
 
 add(
     _function_of,
-    *(
-        f"{_TOOLS}.{cls}.{name}"
-        for cls in ("structured.StructuredTool", "simple.Tool")
-        for name in ("_run", "_arun")
-    ),
+    *(f"{_TOOLS}.{cls}.{name}" for cls in ("structured.StructuredTool", "simple.Tool") for name in ("_run", "_arun")),
 )
 clients.builds(f"{_TOOLS}.convert.tool", f"{_TOOLS}.retriever.create_retriever_tool")
 knows(f"{_TOOLS}.base.BaseTool.run")(lambda r, tool, tool_input: invoke(r, tool, tool_input, Mode(), {}))

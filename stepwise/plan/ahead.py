@@ -9,9 +9,7 @@ import networkx as nx
 _HERE = object()
 
 
-def meeting_point(
-    edges: Mapping[str, Iterable[str]], starts: Iterable[str], end: str
-) -> tuple[str, list[str]] | None:
+def meeting_point(edges: Mapping[str, Iterable[str]], starts: Iterable[str], end: str) -> tuple[str, list[str]] | None:
     """The first step that every route from `starts` reaches, and the steps that may come before it.
 
          ┌─▶ tools ⇄ agent ─┐
@@ -35,9 +33,7 @@ def chain_lengths(needs: Mapping[Hashable, Iterable[Hashable]]) -> dict[Hashable
     order = {call: index for index, call in enumerate(needs)}
     graph: nx.DiGraph[Hashable] = nx.DiGraph()
     graph.add_nodes_from(needs)
-    graph.add_edges_from(
-        (a, b) for b, before in needs.items() for a in before if order.get(a, len(order)) < order[b]
-    )
+    graph.add_edges_from((a, b) for b, before in needs.items() for a in before if order.get(a, len(order)) < order[b])
     lengths: dict[Hashable, int] = {}
     for call in reversed(order):
         lengths[call] = max((lengths[later] + 1 for later in graph.successors(call)), default=0)

@@ -56,16 +56,12 @@ def grow(trace: Trace) -> Tree:
     placed: set[int] = set()
     _attach(tree, root, below[None], below, placed)
     if strays := [span for span in trace.spans if span.id not in placed]:
-        tree.warnings.append(
-            "Some spans have a missing, circular or too deep parent, and are shown at the top."
-        )
+        tree.warnings.append("Some spans have a missing, circular or too deep parent, and are shown at the top.")
         _attach(tree, root, strays, below, placed)
     if trace.total_ms < 0 or any(span.end_ms < span.start_ms for span in trace.spans):
         tree.warnings.append("The clock runs backwards in some spans, which are shown as taking no time.")
     if trace.dropped_spans:
-        tree.warnings.append(
-            f"The last {trace.dropped_spans:,} spans were not recorded: the run was too long."
-        )
+        tree.warnings.append(f"The last {trace.dropped_spans:,} spans were not recorded: the run was too long.")
     return tree
 
 

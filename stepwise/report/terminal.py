@@ -48,9 +48,7 @@ def _verdict(out: Console, summary: Summary) -> None:
     else:
         lines.append(("saved", 0.0, "observe mode changes nothing"))
         lines.append(("", estimates.on_saves_ms, 'estimated saving with mode="on"'))
-        lines.append(
-            ("", estimates.speculate_saves_ms, "estimated with speculate=True, if every guess is right")
-        )
+        lines.append(("", estimates.speculate_saves_ms, "estimated with speculate=True, if every guess is right"))
     for label, ms, note in lines:
         say(out, f"{label:<5} {duration(ms):>9}  {note}")
     if summary.resumes:

@@ -80,11 +80,7 @@ def _of_instance(r: Reader, obj: Any, cls: type, name: str) -> Any:
         for holder in (attributes_of(obj), r.box(obj) if id(obj) in r.boxes else None):
             content = {} if holder is None else r.heap.read(holder, name)
             if type(content) is Unknown:
-                return (
-                    containers.element_of(content)
-                    if inherited is MISSING
-                    else _bind(r, inherited, obj, cls, name)
-                )
+                return containers.element_of(content) if inherited is MISSING else _bind(r, inherited, obj, cls, name)
             if name in content:
                 return content[name]
     if inherited is not MISSING:
@@ -168,18 +164,12 @@ def _of_own(r: Reader, obj: Any, name: str) -> Any:
     if isinstance(obj, Super):
         instance = obj.instance
         cls: Any = (
-            instance
-            if is_instance(instance, type)
-            else instance.kind
-            if type(instance) is Unknown
-            else type(instance)
+            instance if is_instance(instance, type) else instance.kind if type(instance) is Unknown else type(instance)
         )
         found = _inherited(r, cls, name, obj.after)
         return _bind(r, found, MISSING if cls is instance else instance, cls, name)
     if isinstance(obj, Closure):
-        return {"__name__": getattr(obj.node, "name", "<lambda>"), **r.heap.read(obj.attributes)}.get(
-            name, MISSING
-        )
+        return {"__name__": getattr(obj.node, "name", "<lambda>"), **r.heap.read(obj.attributes)}.get(name, MISSING)
     if isinstance(obj, Bound) and name in ("__name__", "__qualname__", "__doc__"):
         return find(r, obj.function, name)
     if isinstance(obj, Facade) and (value := obj.attribute(r, name)) is not MISSING:

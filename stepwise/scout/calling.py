@@ -71,11 +71,7 @@ def not_understood(r: Reader, callee: Any, what: str) -> Unknown:
     name = qualified(callee)
     inside = next((frame.function for frame in reversed(r.frames) if frame.users and frame.function), None)
     declarable = name if name and not is_framework(name) and (not r.frames or r.frames[-1].users) else inside
-    fix = (
-        f'stepwise.wrap(graph, harmless=["{declarable}"])  # or read_only, if it only reads'
-        if declarable
-        else None
-    )
+    fix = f'stepwise.wrap(graph, harmless=["{declarable}"])  # or read_only, if it only reads' if declarable else None
     reason = f"the scout does not understand {what}" + (f" in {name}" if name and name not in what else "")
     result = r.effect("not-understood", reason, fix=fix)
     if r.patience and r.frames and not r.frames[-1].users:
@@ -93,9 +89,7 @@ def qualified(callee: Any) -> str | None:
         return f"{callee.__objclass__.__module__}.{callee.__qualname__}"
     if cls is types.BuiltinFunctionType and is_instance(callee.__self__, type):
         return f"{callee.__self__.__module__}.{callee.__qualname__}"
-    if cls in (types.FunctionType, types.BuiltinFunctionType, functools._lru_cache_wrapper) or issubclass(
-        cls, type
-    ):
+    if cls in (types.FunctionType, types.BuiltinFunctionType, functools._lru_cache_wrapper) or issubclass(cls, type):
         return f"{callee.__module__}.{callee.__qualname__}"
     return None
 
@@ -134,9 +128,7 @@ def _named(r: Reader, callee: Any, name: str, args: list[Any], kwargs: dict[str,
     cls = type(callee)
     if (result := r.declared(callee, name, args, kwargs)) is not MISSING:
         return result
-    if (rule := _rule(callee, name)) and (
-        result := rule(r, callee, args, kwargs)
-    ) is not knowledge.READ_SOURCE:
+    if (rule := _rule(callee, name)) and (result := rule(r, callee, args, kwargs)) is not knowledge.READ_SOURCE:
         return result
     if issubclass(cls, type):
         return objects.construct(r, callee, args, kwargs)
@@ -174,9 +166,7 @@ def read_function(r: Reader, function: types.FunctionType, args: list[Any], kwar
         rule = getattr(function, "stepwise_rule", None)
         result = rule(r, original, args, kwargs) if rule else knowledge.READ_SOURCE
         return call(r, original, args, kwargs) if result is knowledge.READ_SOURCE else result
-    if code.co_qualname.partition(".")[0] in knowledge.TRANSPARENT.get(module, ()) and hasattr(
-        function, "__wrapped__"
-    ):
+    if code.co_qualname.partition(".")[0] in knowledge.TRANSPARENT.get(module, ()) and hasattr(function, "__wrapped__"):
         accepted = inspect.signature(function.__wrapped__).parameters
         added = {"config", "langsmith_extra"} - set(accepted)  # a tracing decorator's own parameters
         return call(r, function.__wrapped__, args, {k: v for k, v in kwargs.items() if k not in added})
@@ -208,9 +198,7 @@ def _standard_decorator(r: Reader, function: Any, args: list[Any], kwargs: dict[
     raise NotUnderstood(qualified(function) or "a function")
 
 
-def enter(
-    r: Reader, frame: Frame, node: Function, defaults: Any, args: list[Any], kwargs: dict[str, Any]
-) -> Any:
+def enter(r: Reader, frame: Frame, node: Function, defaults: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     _bind(r, frame, node.args, defaults, args, kwargs)
     if args and not frame.parent:
         frame.first_argument = args[0]
@@ -253,9 +241,7 @@ def _run(r: Reader, frame: Frame, node: Function) -> Any:
             r.heap.overlay.pop(id(frame.variables), None)
 
 
-def _bind(
-    r: Reader, frame: Frame, spec: ast.arguments, defaults: Any, args: list[Any], kwargs: dict[str, Any]
-) -> None:
+def _bind(r: Reader, frame: Frame, spec: ast.arguments, defaults: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
     names = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
     keywords = [parameter.arg for parameter in spec.kwonlyargs]
     bound = frame.variables

@@ -54,10 +54,7 @@ def define(f: Frame, node: ast.ClassDef) -> type:
 
 
 def _is_schema_base(base: Any) -> bool:
-    if (
-        getattr(base, "__name__", "") in ("TypedDict", "_TypedDict")
-        or type(base).__name__ == "_TypedDictSpecialForm"
-    ):
+    if getattr(base, "__name__", "") in ("TypedDict", "_TypedDict") or type(base).__name__ == "_TypedDictSpecialForm":
         return True
     schemas = (BaseModel, enum.Enum, dict, str, Exception)
     return isinstance(base, type) and issubclass(base, schemas) and builds_plainly(base)

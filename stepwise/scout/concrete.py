@@ -93,9 +93,7 @@ class Walk:
             if depth > MAX_DEPTH:
                 raise OverBudget(f"a value is nested more than {MAX_DEPTH} deep")
             self.seen[at] = self.originals[at] = value
-            result = self.seen[at] = (self.container if cls in CONTAINERS else self.compound)(
-                value, cls, depth + 1
-            )
+            result = self.seen[at] = (self.container if cls in CONTAINERS else self.compound)(value, cls, depth + 1)
             self.originals[id(result)] = value
         return self.seen[at]
 
@@ -170,9 +168,7 @@ class Walk:
             return self.originals[id(result)]
         if cls in CONTAINERS:
             self.originals[id(result)] = self.heap.objects[id(result)] = result
-            self.heap.born[id(result)] = (
-                self.heap.epoch
-            )  # but not owned: it may be cached, and must not change
+            self.heap.born[id(result)] = self.heap.epoch  # but not owned: it may be cached, and must not change
             for element in islice(result.values() if cls in DICTS else result, 256):
                 if type(element) not in SCALARS:
                     self.adopt(element, depth + 1)
@@ -195,9 +191,7 @@ class Settle(Walk):
 
     def unknown(self, value: Unknown) -> Any:
         fields = self.heap.overlay.get(id(value.fields), value.fields)
-        parts = (
-            self.each((value.item, value.options), 0) if value.options or value.item is not MISSING else None
-        )
+        parts = self.each((value.item, value.options), 0) if value.options or value.item is not MISSING else None
         if fields is value.fields and parts is None:
             return value
         parts = parts or [value.item, value.options]
@@ -219,20 +213,12 @@ class Settle(Walk):
         if issubclass(cls, tuple):
             return self.container(value, cls, depth)
         if issubclass(cls, Own) or (id(value) in self.heap.born and _has_slots(cls)):
-            return Unknown(
-                None if issubclass(cls, Own) else cls, plain=False
-            )  # its content ends with the step
+            return Unknown(None if issubclass(cls, Own) else cls, plain=False)  # its content ends with the step
         fields = attributes_of(value)
         if fields is None or id(fields) not in self.heap.born:
             return value
         now = self.visit(fields, depth)
-        return (
-            value
-            if now is fields
-            else Unknown(cls, now.needs)
-            if type(now) is Unknown
-            else rebuilt(value, now)
-        )
+        return value if now is fields else Unknown(cls, now.needs) if type(now) is Unknown else rebuilt(value, now)
 
 
 @by_class

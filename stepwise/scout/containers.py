@@ -22,9 +22,7 @@ CHANGES = _PLACED | _TAKING | {
 def sized(r: Reader, container: Any) -> Any:
     """The content, or an unknown if even its size is not known."""
     content = r.heap.read(container)
-    if isinstance(content, dict) and (
-        unsure := [v for v in content.values() if type(v) is Unknown and v.absent]
-    ):
+    if isinstance(content, dict) and (unsure := [v for v in content.values() if type(v) is Unknown and v.absent]):
         return r.heap.blurred(content, r.needs(unsure))
     return content
 
@@ -92,9 +90,7 @@ def get_item(r: Reader, container: Any, key: Any) -> Any:
             return Unknown(content.kind, r.needs(content, key), plain=content.plain, item=content.item)
         r.risks += 1
         return (
-            r.heap.join([element_of(content), Unknown(None, r.needs(key))])
-            if content.item is MISSING
-            else content.item
+            r.heap.join([element_of(content), Unknown(None, r.needs(key))]) if content.item is MISSING else content.item
         )
     if cls in LISTS or issubclass(cls, tuple):
         if type(key) is Unknown:
@@ -218,9 +214,7 @@ def change(r: Reader, container: Any, name: str, args: list[Any], kwargs: dict[s
             r.store(container)
             r.heap.replace(
                 container,
-                container.__class__()
-                if type(container) is not defaultdict
-                else defaultdict(container.default_factory),
+                container.__class__() if type(container) is not defaultdict else defaultdict(container.default_factory),
             )
             return None
         if type(sized(r, container) if name == "popitem" else r.heap.read(container)) is not Unknown:

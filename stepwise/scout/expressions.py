@@ -102,9 +102,7 @@ def _list(f: Frame, nodes: list[ast.expr]) -> Any:
         return r.heap.new([value_of(f, node) for node in nodes])
     made = r.heap.new([])
     for node in nodes:
-        containers.extend(
-            r, made, value_of(f, node.value) if isinstance(node, ast.Starred) else (value_of(f, node),)
-        )
+        containers.extend(r, made, value_of(f, node.value) if isinstance(node, ast.Starred) else (value_of(f, node),))
     return made
 
 
@@ -277,9 +275,7 @@ def _unsupported(f: Frame, node: ast.AST) -> Any:
     raise NotUnderstood(f"the syntax {type(node).__name__}")
 
 
-_EXPRESSIONS: dict[type, Callable[[Frame, Any], Any]] = dict.fromkeys(
-    ast.expr.__subclasses__(), _unsupported
-) | {
+_EXPRESSIONS: dict[type, Callable[[Frame, Any], Any]] = dict.fromkeys(ast.expr.__subclasses__(), _unsupported) | {
     ast.Call: _call,
     ast.Attribute: lambda f, n: attributes.get(f.reader, value_of(f, n.value), f.mangled(n.attr)),
     ast.Subscript: _subscript,

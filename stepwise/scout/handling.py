@@ -33,9 +33,7 @@ def raise_(f: Frame, node: ast.Raise) -> None:
     if is_instance(error, type):
         error = calling.call(r, error, [], {})
     expressions.locate(f, node)
-    if (kind := operators.kind_of(r, error)) and any(
-        base.__name__ == "GraphBubbleUp" for base in kind.__mro__
-    ):
+    if (kind := operators.kind_of(r, error)) and any(base.__name__ == "GraphBubbleUp" for base in kind.__mro__):
         r.block("interrupt", "it pauses the run")
     raise Raised(error, deliberate=not r.on_error_path)
 
@@ -67,9 +65,7 @@ def _try_except(f: Frame, node: ast.Try) -> None:
     if r.risks == risks or not node.handlers:
         return _finish(f, node, end)
     after = r.heap.snapshot()
-    retry = (
-        bool(f.loops) and len(r.found.calls) > calls and type(end) is Jump and end.exit is not f.loops[-1][1]
-    )
+    retry = bool(f.loops) and len(r.found.calls) > calls and type(end) is Jump and end.exit is not f.loops[-1][1]
     needs = frozenset(call.uid for call in r.found.calls[calls:])
     doubt = r.doubt(Unknown(None, needs))._replace(reason="an exception handler here may run")
     ends = [(r.end_of(partial(_finish, f, node, end)), r.heap.snapshot())]

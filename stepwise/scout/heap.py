@@ -148,9 +148,7 @@ class Heap:
             if type(content) is Unknown:
                 return content.plain
             elements = content.values() if cls in DICTS else content
-            return not depth or all(
-                self.is_plain(e, depth - 1) for e, _ in zip(elements, range(32), strict=False)
-            )
+            return not depth or all(self.is_plain(e, depth - 1) for e, _ in zip(elements, range(32), strict=False))
         return not issubclass(cls, Own) and (is_atom(cls) or is_data(cls))
 
     def _join_content(self, one: Any, other: Any, needs: Needs) -> Any:
@@ -196,15 +194,9 @@ def same(a: Any, b: Any, fields: Callable[[Any], dict[str, Any]] = vars, depth: 
     if cls is Unknown:
         alike = (a.kind, a.needs, a.plain, a.absent) == (b.kind, b.needs, b.plain, b.absent)
         named = type(a.fields.get("id")) is not Unknown or a.fields["id"] is b.fields.get("id")
-        return (
-            alike
-            and named
-            and same((a.item, a.options, a.fields), (b.item, b.options, b.fields), fields, depth)
-        )
+        return alike and named and same((a.item, a.options, a.fields), (b.item, b.options, b.fields), fields, depth)
     if cls in (list, tuple):
         return len(a) == len(b) <= 1000 and all(same(x, y, fields, depth) for x, y in zip(a, b, strict=True))
     if cls in (dict, Variables):
-        return len(a) == len(b) <= 1000 and all(
-            same(v, b.get(k, MISSING), fields, depth) for k, v in a.items()
-        )
+        return len(a) == len(b) <= 1000 and all(same(v, b.get(k, MISSING), fields, depth) for k, v in a.items())
     return is_data(cls) and hasattr(a, "__dict__") and same(fields(a), fields(b), fields, depth)

@@ -144,8 +144,7 @@ def unpack(r: Reader, iterable: Any, count: int, star: int | None = None) -> lis
     if isinstance(elements, Unknown):
         r.risks += 1
         return [
-            containers.build(r, list, elements) if i == star else containers.element_of(elements)
-            for i in range(count)
+            containers.build(r, list, elements) if i == star else containers.element_of(elements) for i in range(count)
         ]
     spare = len(elements) - count
     if spare < -1 or (star is None and spare):

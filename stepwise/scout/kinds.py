@@ -18,9 +18,7 @@ from stepwise.scout.values import MISSING, NOTHING, Needs, Unknown
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-SCALARS = frozenset(
-    {str, int, float, bool, bytes, complex, type(None), type(...), type(NotImplemented), range}
-)
+SCALARS = frozenset({str, int, float, bool, bytes, complex, type(None), type(...), type(NotImplemented), range})
 LISTS = frozenset({list, collections.deque})
 DICTS = frozenset({dict, collections.defaultdict, collections.OrderedDict, collections.Counter})
 CONTAINERS = LISTS | DICTS | {set}
@@ -44,10 +42,7 @@ ATOM_MODULES = {
 }
 # Prefixes of the qualified names of library classes that are plain data; `$` ends a name. `libraries` adds to it.
 DATA_CLASSES = [
-    *(
-        f"builtins.{name}$"
-        for name in ("object", "str", "int", "float", "bool", "tuple", "list", "dict", "slice")
-    ),
+    *(f"builtins.{name}$" for name in ("object", "str", "int", "float", "bool", "tuple", "list", "dict", "slice")),
     "abc.ABC",
     "enum.",
     "typing.Generic",
@@ -176,11 +171,7 @@ def validators_of(cls: type[BaseModel]) -> list[Any]:
 def hints_of(cls: type) -> dict[str, Any]:
     if issubclass(cls, BaseModel):
         return {name: field.annotation for name, field in cls.model_fields.items()}
-    return {
-        name: hint
-        for base in reversed(cls.__mro__)
-        for name, hint in getattr(base, "__annotations__", {}).items()
-    }
+    return {name: hint for base in reversed(cls.__mro__) for name, hint in getattr(base, "__annotations__", {}).items()}
 
 
 def unknown_of(hint: Any, needs: Needs = NOTHING) -> Unknown:
@@ -224,9 +215,7 @@ def _users(function: Any) -> bool:
     if not isinstance(function, types.FunctionType):
         return False
     package = function.__globals__.get("__name__", "").partition(".")[0]
-    generated = (
-        function.__code__.co_filename == "<string>" and "__create_fn__" in function.__code__.co_qualname
-    )
+    generated = function.__code__.co_filename == "<string>" and "__create_fn__" in function.__code__.co_qualname
     supplied = package.startswith(("namedtuple_", "pydantic", "langchain_core"))
     return not (generated or supplied or is_standard(package))
 
@@ -249,7 +238,5 @@ def _is_users_factory(factory: Any) -> bool:
 
 
 def _parts(cls: type) -> list[Any]:
-    metadata = (
-        [m for f in cls.model_fields.values() for m in f.metadata] if issubclass(cls, BaseModel) else []
-    )
+    metadata = [m for f in cls.model_fields.values() for m in f.metadata] if issubclass(cls, BaseModel) else []
     return [*hints_of(cls).values(), *metadata]

@@ -69,9 +69,7 @@ def _conditions(f: Frame, names: dict[str, Any], pattern: ast.pattern, subject: 
             yield from _mapping(f, names, pattern, subject, content)
 
 
-def _sequence(
-    f: Frame, names: dict[str, Any], pattern: ast.MatchSequence, subject: Any, content: Any
-) -> Iterator[Any]:
+def _sequence(f: Frame, names: dict[str, Any], pattern: ast.MatchSequence, subject: Any, content: Any) -> Iterator[Any]:
     parts = pattern.patterns
     star = next((i for i, part in enumerate(parts) if isinstance(part, ast.MatchStar)), None)
     yield type(subject) in LISTS or issubclass(type(subject), (tuple, range))
@@ -80,9 +78,7 @@ def _sequence(
         yield _matches(f, names, part, element)
 
 
-def _mapping(
-    f: Frame, names: dict[str, Any], pattern: ast.MatchMapping, subject: Any, content: Any
-) -> Iterator[Any]:
+def _mapping(f: Frame, names: dict[str, Any], pattern: ast.MatchMapping, subject: Any, content: Any) -> Iterator[Any]:
     yield type(subject) in DICTS
     keys = [expressions.value_of(f, key) for key in pattern.keys]
     for key, part in zip(keys, pattern.patterns, strict=True):

@@ -78,11 +78,7 @@ def construct(r: Reader, cls: Any, args: list[Any], kwargs: dict[str, Any]) -> A
         raise NotUnderstood(f"{cls.__name__}.__new__")
     obj = blank(r, cls)
     init = lookup(cls, "__init__")
-    if (
-        dataclasses.is_dataclass(cls)
-        and getattr(init, "__code__", None)
-        and init.__code__.co_filename == "<string>"
-    ):
+    if dataclasses.is_dataclass(cls) and getattr(init, "__code__", None) and init.__code__.co_filename == "<string>":
         _fill_dataclass(r, obj, init, args, kwargs)
     elif init is not object.__init__:
         calling.call(r, init, [obj, *args], kwargs)
@@ -109,9 +105,7 @@ def shallow_copy(r: Reader, obj: Any, **changes: Any) -> Any:
     if type(obj) is Unknown:
         if obj.options:
             return r.each(obj, lambda option: shallow_copy(r, option, **changes))
-        return Unknown(
-            obj.kind, obj.needs, plain=obj.plain, item=obj.item, fields=r.heap.read(obj.fields) | changes
-        )
+        return Unknown(obj.kind, obj.needs, plain=obj.plain, item=obj.item, fields=r.heap.read(obj.fields) | changes)
     if type(obj) in CONTAINERS:
         containers.assign(r, twin := r.heap.new(obj.__class__()), obj)
         return twin
@@ -259,9 +253,7 @@ def _adapter(cls: type[BaseModel], name: str) -> TypeAdapter[Any] | None:
     holder = type("Holder", (), {"__annotations__": {name: hint}})
     if not builds_plainly(holder):
         return None
-    config = {
-        k: v for k, v in cls.model_config.items() if k.startswith(("str_", "use_enum", "strict", "coerce"))
-    }
+    config = {k: v for k, v in cls.model_config.items() if k.startswith(("str_", "use_enum", "strict", "coerce"))}
     try:
         return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True, **config))  # type: ignore[typeddict-item]
     except Exception:  # a model or dataclass has a config of its own

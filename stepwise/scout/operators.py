@@ -33,9 +33,7 @@ def hook(r: Reader, value: Any, name: str, *args: Any) -> Any:
     if cls is None or cls in SCALARS or cls in CONTAINERS or is_atom(cls) or cls.__module__ == "enum":
         return MISSING
     method = lookup(cls, name)
-    if type(method) is not FunctionType or method.__module__.startswith(
-        ("pydantic", "langchain_core.messages")
-    ):
+    if type(method) is not FunctionType or method.__module__.startswith(("pydantic", "langchain_core.messages")):
         return MISSING
     if method.__code__.co_filename == "<string>" or hasattr(method, "__wrapped__"):  # made by `dataclass`
         return MISSING
@@ -57,11 +55,7 @@ def truth(r: Reader, value: Any) -> bool | Unknown:
         if value.options:
             return r.each(value, lambda option: truth(r, option))  # type: ignore[no-any-return]
         cls = value.kind
-        if (
-            cls
-            and issubclass(cls, BaseModel)
-            and lookup(cls, "__bool__") is lookup(cls, "__len__") is MISSING
-        ):
+        if cls and issubclass(cls, BaseModel) and lookup(cls, "__bool__") is lookup(cls, "__len__") is MISSING:
             return True
         return Unknown(bool, value.needs)
     if cls in CONTAINERS:
@@ -99,9 +93,7 @@ def binary(r: Reader, name: str, left: Any, right: Any) -> Any:
         kinds = kind_of(r, left), kind_of(r, right)
         text = kinds[0] is str or (name == "add" and kinds[1] is str)
         r.risks += not (text and name == "add")
-        return derived(
-            r, str if text else int if kinds == (int, int) and name in ("add", "sub") else None, left, right
-        )
+        return derived(r, str if text else int if kinds == (int, int) and name in ("add", "sub") else None, left, right)
     return r.native(function, [left, right], {}, str if a is str else None)
 
 
@@ -226,9 +218,7 @@ def text(r: Reader, value: Any, how: Any = str, spec: Any = "") -> Any:
         return r.each(value, lambda option: text(r, option, how, spec))
     if type(value) is Unknown and how is format and "__format__" in value.fields:
         return calling.call(r, value.fields["__format__"], [spec], {}) if spec else Unknown(str)
-    names = {format: ["__format__", "__str__", "__repr__"], str: ["__str__", "__repr__"]}.get(
-        how, ["__repr__"]
-    )
+    names = {format: ["__format__", "__str__", "__repr__"], str: ["__str__", "__repr__"]}.get(how, ["__repr__"])
     for name in names:
         if (result := hook(r, value, name, *[spec] * (name == "__format__"))) is not MISSING:
             return result
@@ -248,9 +238,7 @@ def _text_of_parts(r: Reader, value: Any) -> Unknown:
     cls = type(value)
     if cls in CONTAINERS or cls is tuple:
         content = r.heap.read(value)
-        elements = (
-            [content.item] if type(content) is Unknown else content.values() if cls in DICTS else content
-        )
+        elements = [content.item] if type(content) is Unknown else content.values() if cls in DICTS else content
         for element in list(elements):
             r.spend()
             text(r, element, repr)

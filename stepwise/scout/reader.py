@@ -117,9 +117,7 @@ class Reader:
     def no_source(self, function: Any) -> Unknown:
         name = f"{function.__module__}.{function.__qualname__}"
         reason = f"{name} has no source that matches its code"
-        return self.effect(
-            "no-source", reason, fix="Define it in a file, and restart after editing that file."
-        )
+        return self.effect("no-source", reason, fix="Define it in a file, and restart after editing that file.")
 
     def pause(self) -> None:
         """Called every so often, to let other threads run."""
@@ -141,11 +139,7 @@ class Reader:
         return reader
 
     def site_of(self, function: Any) -> Site | None:
-        code = (
-            getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
-            if function
-            else None
-        )
+        code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None) if function else None
         return code and Site(code.co_filename, code.co_firstlineno, code.co_firstlineno)
 
     def is_users(self, module: str, file: str) -> bool:
@@ -262,9 +256,7 @@ class Reader:
         walk.each(values, 0)
         return walk.needs or NOTHING
 
-    def native(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], kind: type | None = None
-    ) -> Any:
+    def native(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], kind: type | None = None) -> Any:
         """Really call a pure function, or give an unknown `kind` if its arguments are not all known."""
         walk = Walk(self.heap)
         args, kwargs = walk.each(args, 0) or args, walk.visit(kwargs, 0) if kwargs else kwargs
@@ -281,7 +273,7 @@ class Reader:
         except (RecursionError, MemoryError) as error:
             raise OverBudget("a value is too large or too deeply nested") from error
         except Exception as error:
-            raise Raised(error) from None
+            raise Raised(error.with_traceback(None)) from None
 
     def using(self, **values: Any) -> _Using:
         """Set these attributes for the length of a `with` block."""
@@ -310,9 +302,7 @@ class Reader:
 
     def doubt(self, why: Unknown) -> Obstacle:
         reason = "a branch here is not decided yet"
-        return Obstacle(
-            "undecided", reason, self.step, self.site, "stepwise.wrap(graph, speculate=True)", why.needs
-        )
+        return Obstacle("undecided", reason, self.step, self.site, "stepwise.wrap(graph, speculate=True)", why.needs)
 
     def fork(self, why: Unknown, sides: Sequence[Callable[[], Any]]) -> Any:
         """Read every side, of which the real run takes one."""
@@ -336,7 +326,7 @@ class Reader:
         try:
             return side()
         except (Jump, Raised) as leaving:
-            return leaving
+            return leaving.with_traceback(None)  # it would keep every frame above alive, the real run's too
 
     def converge(self, ends: list[tuple[Any, Snapshot]], doubt: Obstacle) -> Any:
         """Carry on from the paths that reach this point; park those that jump, and drop those that raise."""
@@ -347,9 +337,7 @@ class Reader:
         self.risks += len(errors)
         self.found.forked = True
         if any(error.deliberate for error, _ in errors):
-            self.hold = self.hold.plus(
-                Hold(hard=doubt._replace(reason="it may raise, depending on a pending answer"))
-            )
+            self.hold = self.hold.plus(Hold(hard=doubt._replace(reason="it may raise, depending on a pending answer")))
         for jump, snapshot in jumps:
             self._park(jump, snapshot, doubt)
         if leaving:
@@ -385,6 +373,7 @@ class Reader:
         try:
             end = body(*args)
         except (Jump, Raised) as leaving:
+            leaving.__traceback__ = None
             end = leaving.value if isinstance(leaving, Jump) and leaving.exit is exit else leaving
             if end is leaving and not exit.parked:
                 raise
@@ -407,9 +396,7 @@ class Reader:
             for _ in range(MAX_LAPS_TO_SETTLE):
                 before = self.heap.snapshot()
                 self.fork(why, [lambda: None, lap])
-                changed = [
-                    (at, now) for at, now in self.heap.overlay.items() if now is not before.overlay.get(at)
-                ]
+                changed = [(at, now) for at, now in self.heap.overlay.items() if now is not before.overlay.get(at)]
                 if all(at in self.gathering or self._settled(at, now, before) for at, now in changed):
                     return
             self.effect("not-understood", "a loop here keeps changing what it works on")

@@ -74,9 +74,7 @@ def _excerpt(lines: list[str], line: int) -> list[str]:
 def _find(text: str, code: CodeType) -> Function | None:
     tree = _parse(text)
     line = code.co_firstlineno
-    statement = next(
-        (s for s in (tree.body if tree else []) if first_line(s) <= line <= (s.end_lineno or 0)), None
-    )
+    statement = next((s for s in (tree.body if tree else []) if first_line(s) <= line <= (s.end_lineno or 0)), None)
     if tree is None or statement is None:
         return None
     flags = code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -140,9 +138,7 @@ def _pick(statement: ast.stmt, code: CodeType) -> Function | None:
     ]
     if len(found) > 1:
         spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if a and b and d and c is not None]
-        found = [
-            node for node in found if isinstance(node, ast.Lambda) and spans and _covers(node.body, spans)
-        ]
+        found = [node for node in found if isinstance(node, ast.Lambda) and spans and _covers(node.body, spans)]
     return found[-1] if found else None  # the walk is outermost first
 
 

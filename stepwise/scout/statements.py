@@ -57,9 +57,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
     r = f.reader
     if isinstance(target, ast.Tuple | ast.List):
         star = next((i for i, part in enumerate(target.elts) if isinstance(part, ast.Starred)), None)
-        for part, element in zip(
-            target.elts, iteration.unpack(r, value, len(target.elts), star), strict=True
-        ):
+        for part, element in zip(target.elts, iteration.unpack(r, value, len(target.elts), star), strict=True):
             assign(f, part.value if isinstance(part, ast.Starred) else part, element)
         return
     if f.live and target.lineno < f.live.line and _never_known(r, value):
@@ -112,11 +110,7 @@ def _assign(f: Frame, node: ast.Assign | ast.AnnAssign) -> None:
 
 def _augment(f: Frame, node: ast.AugAssign) -> None:
     get, put = _place(f, node.target)
-    put(
-        operators.in_place(
-            f.reader, operators.BINARY[type(node.op)], get(), expressions.value_of(f, node.value)
-        )
-    )
+    put(operators.in_place(f.reader, operators.BINARY[type(node.op)], get(), expressions.value_of(f, node.value)))
 
 
 def _delete(f: Frame, node: ast.Delete) -> None:
@@ -133,9 +127,7 @@ def _if(f: Frame, node: ast.If) -> None:
     test = expressions.value_of(f, node.test)
     if f.live and type(test) is Unknown and node.body[0].lineno <= f.live.line <= (node.end_lineno or 0):
         test = f.live.line <= (node.body[-1].end_lineno or 0)  # the real run is inside one side
-    expressions.branch(
-        f, node.test, test, partial(run_block, f, node.body), partial(run_block, f, node.orelse)
-    )
+    expressions.branch(f, node.test, test, partial(run_block, f, node.body), partial(run_block, f, node.orelse))
 
 
 def _lap(f: Frame, body: list[ast.stmt], leave: Exit) -> None:
@@ -192,9 +184,7 @@ def _while(f: Frame, node: ast.While) -> None:
 
 def _assert(f: Frame, node: ast.Assert) -> None:
     def fail() -> None:
-        raise Raised(
-            AssertionError(*([expressions.value_of(f, node.msg)] if node.msg else [])), deliberate=True
-        )
+        raise Raised(AssertionError(*([expressions.value_of(f, node.msg)] if node.msg else [])), deliberate=True)
 
     expressions.branch(f, node.test, expressions.value_of(f, node.test), lambda: None, fail)
 

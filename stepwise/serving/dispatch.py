@@ -53,9 +53,7 @@ def warm(settings: Settings, request: Request, scope: Scope) -> Future[Served | 
     return None
 
 
-def _target(
-    settings: Settings, request: Request, form: Format | None, body: Json, scope: Scope
-) -> Target | None:
+def _target(settings: Settings, request: Request, form: Format | None, body: Json, scope: Scope) -> Target | None:
     if form and isinstance(model := body.get("model"), str):
         for name in targets.candidates(settings, model, scope):
             return targets.routed(name, settings.endpoints[name], request, form)

@@ -36,9 +36,7 @@ class Finding:
 def examine(settings: Settings) -> Iterator[Finding]:
     yield Finding("settings", "ok", f"Endpoints: {len(settings.endpoints)}. Routes: {len(settings.routes)}.")
     if settings.mode != "on":
-        yield Finding(
-            "settings", "note", f"In mode {settings.mode!r} nothing is routed or reused.", 'mode = "on"'
-        )
+        yield Finding("settings", "note", f"In mode {settings.mode!r} nothing is routed or reused.", 'mode = "on"')
     yield _home(settings)
     yield _gpu()
     for name, endpoint in settings.endpoints.items():
@@ -51,9 +49,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
             fix = "Start the server (`stepwise serve MODEL` starts one for a GGUF file), or correct the url."
             yield Finding(subject, "problem", f"{endpoint.url} does not answer.", fix)
         except MALFORMED:
-            yield Finding(
-                subject, "problem", f"This is not a {endpoint.kind} server.", "Correct its kind or url."
-            )
+            yield Finding(subject, "problem", f"This is not a {endpoint.kind} server.", "Correct its kind or url.")
 
 
 def _home(settings: Settings) -> Finding:
@@ -93,9 +89,7 @@ async def _endpoint(settings: Settings, name: str, endpoint: Endpoint) -> list[F
     if status in (401, 403):
         return [Finding(subject, "problem", "The key was refused.", "Name its variable in api_key_env.")]
     if status >= 500:
-        return [
-            Finding(subject, "problem", f"It answers {status}, and may be loading.", "Wait, or read its log.")
-        ]
+        return [Finding(subject, "problem", f"It answers {status}, and may be loading.", "Wait, or read its log.")]
     if not llama:
         return [_listing(subject, endpoint, answer)]
     context = answer["default_generation_settings"]["n_ctx"]
@@ -109,14 +103,10 @@ async def _endpoint(settings: Settings, name: str, endpoint: Endpoint) -> list[F
 
 def _listing(subject: str, endpoint: Endpoint, answer: dict[str, list[dict[str, str]]] | None) -> Finding:
     if answer is None:
-        return Finding(
-            subject, "note", "It answers, but lists no models.", "Check that the url ends as it should."
-        )
+        return Finding(subject, "note", "It answers, but lists no models.", "Check that the url ends as it should.")
     names = [model["id"] for model in answer["data"]]
     if endpoint.model and not any(name.startswith(endpoint.model) for name in names):
-        return Finding(
-            subject, "note", f"It does not list {endpoint.model!r}.", f"Try one of: {', '.join(names[:8])}"
-        )
+        return Finding(subject, "note", f"It does not list {endpoint.model!r}.", f"Try one of: {', '.join(names[:8])}")
     return Finding(subject, "ok", f"{endpoint.url} answers.")
 
 
@@ -126,7 +116,5 @@ async def _reuse(settings: Settings, subject: str, api: Api) -> Finding:
     watch = Watch(index(settings), settings.prefix_max_mb * 1e6)
     await watch.look(api)
     if watch.obstacle:
-        return Finding(
-            subject, "note", f"Prefixes are not shared among slots. {watch.obstacle[0]}", watch.obstacle[1]
-        )
+        return Finding(subject, "note", f"Prefixes are not shared among slots. {watch.obstacle[0]}", watch.obstacle[1])
     return Finding(subject, "ok", "Prefixes are shared among slots, and saved across restarts.")

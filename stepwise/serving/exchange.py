@@ -69,26 +69,17 @@ async def _begin(visit: Visit, line: Line) -> None:
 async def _send_routed(target: Target, body: bytes, timeout_s: float | None, line: Line) -> Response:
     headers = {**target.headers, **(ONE_USE if target.endpoint.kind == "llama.cpp" else {})}
     try:
-        response = await line.wait(
-            submit(fetch(target.url, headers, body, timeout_s, local=target.endpoint.is_local))
-        )
+        response = await line.wait(submit(fetch(target.url, headers, body, timeout_s, local=target.endpoint.is_local)))
     except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError):
-        start = (
-            "Start it (`stepwise serve MODEL`)"
-            if target.endpoint.kind == "llama.cpp"
-            else "Check that it is up"
-        )
+        start = "Start it (`stepwise serve MODEL`)" if target.endpoint.kind == "llama.cpp" else "Check that it is up"
         return refusal(
             502,
-            f"endpoint {target.name!r} at {target.endpoint.url} cannot be reached. "
-            f"{start}, or correct its url.",
+            f"endpoint {target.name!r} at {target.endpoint.url} cannot be reached. {start}, or correct its url.",
         )
     response = replace(response, body=Carried(response.body, line))
     if 300 <= response.status < 400:  # the caller's client would follow it, with the caller's key
         await response.body.close()
-        return refusal(
-            400, f"endpoint {target.name!r} answered with a redirect. Set its url to the final address."
-        )
+        return refusal(400, f"endpoint {target.name!r} answered with a redirect. Set its url to the final address.")
     return response
 
 
@@ -125,9 +116,7 @@ async def _explained(response: Response, target: Target, line: Line) -> Response
     data = await read_all(response.body)
     if b'"exceed_context_size_error"' in data:
         error = json.loads(data)["error"]
-        line.decide(
-            "prefix.too_long", False, f"The server refused the prompt: {error['message']}.", TOO_LONG_FIX
-        )
+        line.decide("prefix.too_long", False, f"The server refused the prompt: {error['message']}.", TOO_LONG_FIX)
         if target.endpoint.url:
             data = encode({"error": error | {"message": f"{error['message']}. stepwise: {TOO_LONG_FIX}"}})
     return replace(response, body=Fixed(data))

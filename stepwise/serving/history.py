@@ -97,11 +97,7 @@ def departure(prompt: Prompt, earlier: list[Prompt]) -> tuple[str, str] | None:
     )
     if ours.role == "tools":
         return reason, "Bind the same tools in the same order on every call."
-    what = (
-        "the timestamp"
-        if _CLOCK.search(ours.head[max(offset - 24, 0) : offset + 128])
-        else "the text that varies"
-    )
+    what = "the timestamp" if _CLOCK.search(ours.head[max(offset - 24, 0) : offset + 128]) else "the text that varies"
     return reason, f"Move {what} to the end of the prompt."
 
 

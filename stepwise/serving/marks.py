@@ -46,16 +46,12 @@ def _stripped(holder: Json) -> Json:
     }
 
 
-def mark(
-    request: Json, form: Format, prompt: Prompt, earlier: list[Sent], tenant: str | None
-) -> tuple[Json, int]:
+def mark(request: Json, form: Format, prompt: Prompt, earlier: list[Sent], tenant: str | None) -> tuple[Json, int]:
     """The request with its marks, and how many of the prompt's parts it will leave in the cache."""
     least = least_size(form)
     if prompt.size < least:
         return request, 0
-    standing = next(
-        (n for n, part in enumerate(prompt.parts) if part.role not in _STANDING), len(prompt.parts)
-    )
+    standing = next((n for n, part in enumerate(prompt.parts) if part.role not in _STANDING), len(prompt.parts))
     own = _stripped(request) != request or "prompt_cache_options" in request
     if form != "messages" and "prompt_cache_key" not in request:
         opening = [part.forward for part in prompt.parts[: standing or 1]]
@@ -64,9 +60,7 @@ def mark(
         return request, len(prompt.parts)
     written = 0
     for count in sorted(set(_ends(request, form, prompt, earlier, standing))):
-        if prompt.size_of(count) >= least and (
-            marked := _marked(request, form, prompt.parts[count - 1].place)
-        ):
+        if prompt.size_of(count) >= least and (marked := _marked(request, form, prompt.parts[count - 1].place)):
             request, written = marked, count
     return request, written
 

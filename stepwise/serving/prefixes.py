@@ -89,9 +89,7 @@ class Visit:
         return self.target.form == "chat" and not own
 
     def _server(self) -> Server:
-        return shared(
-            Server, root_of(self.target.url), index(self.settings), self.settings.prefix_max_mb * 1e6
-        )
+        return shared(Server, root_of(self.target.url), index(self.settings), self.settings.prefix_max_mb * 1e6)
 
     async def _lane(self) -> Lane:
         history = shared(History, index(self.settings) if self.settings.store_traces else None)
@@ -139,11 +137,7 @@ class Visit:
     async def _follow(self, begun: asyncio.Event) -> None:
         began = time.monotonic()
         with suppress(TimeoutError):
-            async with asyncio.timeout(
-                INTERACTIVE_WAIT_S if self.scope.latency == "interactive" else PATIENT_WAIT_S
-            ):
+            async with asyncio.timeout(INTERACTIVE_WAIT_S if self.scope.latency == "interactive" else PATIENT_WAIT_S):
                 await begun.wait()
         self.held_ms = (time.monotonic() - began) * 1000
-        self.notes.append(
-            ("prefix.staggered", True, "The call waited for a sibling to cache their prefix.", None)
-        )
+        self.notes.append(("prefix.staggered", True, "The call waited for a sibling to cache their prefix.", None))

@@ -96,9 +96,7 @@ def routed(name: str, endpoint: Endpoint, request: Request, form: Format) -> Tar
         headers = {key: value for key, value in request.headers.items() if key in KEY_HEADERS}
     if form == theirs == "messages" and "anthropic-beta" in request.headers:
         headers["anthropic-beta"] = request.headers["anthropic-beta"]
-    return Target(
-        endpoint, theirs, base_url(endpoint) + PATHS[theirs], headers | headers_for(name, endpoint), name
-    )
+    return Target(endpoint, theirs, base_url(endpoint) + PATHS[theirs], headers | headers_for(name, endpoint), name)
 
 
 def base_url(endpoint: Endpoint) -> str:
@@ -113,8 +111,6 @@ def headers_for(name: str, endpoint: Endpoint) -> dict[str, str]:
         key = os.environ.get(variable, "").strip()
         if not re.fullmatch(r"[!-~]+", key):  # a client's own complaint about a header would quote it
             problem = "does not hold a valid key" if key else "is not set"
-            raise StepwiseError(
-                f"The variable in endpoints.{name}.api_key_env {problem}. Set {variable} to the key."
-            )
+            raise StepwiseError(f"The variable in endpoints.{name}.api_key_env {problem}. Set {variable} to the key.")
         headers |= {"x-api-key": key} if endpoint.kind == "anthropic" else {"authorization": f"Bearer {key}"}
     return headers

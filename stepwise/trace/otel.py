@@ -129,9 +129,7 @@ class Mirror:
                 )
             return self._started[span.id]
 
-    def _end(
-        self, mirrored: Mirrored, record: Span | Trace, attributes: dict[str, Any], at_ms: float
-    ) -> None:
+    def _end(self, mirrored: Mirrored, record: Span | Trace, attributes: dict[str, Any], at_ms: float) -> None:
         if not mirrored.is_recording():
             return
         attributes["stepwise.status"] = record.status

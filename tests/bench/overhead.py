@@ -44,9 +44,7 @@ def chain(steps):
 
 def loop(steps):
     """LangGraph's own cost for a step grows with the number of nodes, so scaling is measured in laps."""
-    builder = (
-        StateGraph(State).add_node("lap", lambda state: {"laps": state["laps"] + 1}).add_edge(START, "lap")
-    )
+    builder = StateGraph(State).add_node("lap", lambda state: {"laps": state["laps"] + 1}).add_edge(START, "lap")
     return builder.add_conditional_edges("lap", lambda s: "lap" if s["laps"] < steps else "__end__").compile()
 
 

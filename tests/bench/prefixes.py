@@ -87,9 +87,7 @@ class Binding:
     def stream(self, messages):
         with self.turn:
             self.reading = True
-            yield from self.model.create_chat_completion(
-                messages, temperature=0, max_tokens=ANSWER_TOKENS, stream=True
-            )
+            yield from self.model.create_chat_completion(messages, temperature=0, max_tokens=ANSWER_TOKENS, stream=True)
 
     def evaluated(self, trace):
         count, self.count = self.count, 0
@@ -159,9 +157,7 @@ def measure(name, options, before, restart, prompts, parallel):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(cases(0)))
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS)
     parser.add_argument("--model", type=Path)
@@ -174,10 +170,7 @@ def main():
     print(f"{options.model.name} on {'; '.join(launch.gpus()) or 'the CPU'}, medians of {options.repeat}")
     print(f"{'case':<10}{'system':<18}{'tokens':>8}{'first token':>14}{'total':>11}")
     for case in options.cases:
-        laps = [
-            [measure(name, options, *cases(options.tokens)[case]) for name in names]
-            for _ in range(options.repeat)
-        ]
+        laps = [[measure(name, options, *cases(options.tokens)[case]) for name in names] for _ in range(options.repeat)]
         for name, results in zip(names, zip(*laps, strict=True), strict=True):
             tokens, wait_s, total_s = map(statistics.median, zip(*results, strict=True))
             print(f"{case:<10}{name:<18}{tokens:>8,.0f}{wait_s:>12.3f} s{total_s:>9.3f} s", flush=True)

@@ -45,9 +45,7 @@ def test_a_request_that_differs_is_sent_again(same, foreseen, real):
 
 
 @two_ways
-@pytest.mark.parametrize(
-    "prompt", [[("system", "b why")], [HumanMessage("b why", name="ada")]], ids=["role", "name"]
-)
+@pytest.mark.parametrize("prompt", [[("system", "b why")], [HumanMessage("b why", name="ada")]], ids=["role", "name"])
 def test_a_message_that_differs_is_sent_again(same, prompt):
     same(swapped([llm, PROMPT], [llm, prompt]), together="a b", extra=1)
 

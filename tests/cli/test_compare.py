@@ -50,9 +50,7 @@ def test_each_side_runs_once_from_a_fresh_start(compare, tmp_path, home, name):
     report = json.loads(done.stdout)
     assert (done.returncode, report["equal"]) == (0, True)
     assert (tmp_path / "effects").read_text() == "xx"
-    assert [(loaded.trace.id, loaded.trace.speculate) for loaded in store.runs(home)] == [
-        (report["run"], True)
-    ]
+    assert [(loaded.trace.id, loaded.trace.speculate) for loaded in store.runs(home)] == [(report["run"], True)]
 
 
 def test_a_difference_is_shown_and_exits_1(compare):
@@ -61,9 +59,7 @@ def test_a_difference_is_shown_and_exits_1(compare):
     assert "result.pid" in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("failing", "Both runs failed with KeyError"), ("x", "has no")]
-)
+@pytest.mark.parametrize(("name", "message"), [("failing", "Both runs failed with KeyError"), ("x", "has no")])
 def test_a_graph_that_cannot_run_is_an_error(compare, name, message):
     done = compare(name)
     assert done.returncode == 2

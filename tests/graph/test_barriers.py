@@ -37,9 +37,7 @@ def test_the_recursion_limit(same, options):
 @invoked
 def test_a_node_cache(way, options):
     builder = graph_of("START first", first=say("a"))
-    builder.add_node(
-        "cached", lambda s: {"b": ask("b dear")}, cache_policy=CachePolicy(key_func=lambda s: "one")
-    )
+    builder.add_node("cached", lambda s: {"b": ask("b dear")}, cache_policy=CachePolicy(key_func=lambda s: "one"))
     graph = stepwise.wrap(builder.add_edge("first", "cached").compile(cache=NodeCache()), **options)
     miss, hit = watch(graph, way), watch(graph, way, linger="a")
     assert (sorted(miss.traffic.labels()), hit.traffic.labels()) == (["a", "b"], ["a"])

@@ -99,9 +99,7 @@ def test_a_router_on_known_state(same):
 
 def test_a_call_made_in_a_router(same):
     graph = graph_of("START first", first=say("a"), left=say("b"), right=say("c"))
-    graph.add_conditional_edges(
-        "first", lambda s: "left" if "ok" in ask(f"route {s['question']}") else "right"
-    )
+    graph.add_conditional_edges("first", lambda s: "left" if "ok" in ask(f"route {s['question']}") else "right")
     same(graph, together="a route", apart="route b")
 
 

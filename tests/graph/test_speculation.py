@@ -64,9 +64,7 @@ def test_the_likely_side_is_learnt_and_not_just_the_first(same):
 def test_a_wrong_guess_is_reported_and_has_no_effect(same):
     graph = guarded(lambda state: write(ask("b go")), lambda state: state["a"])
     seen = same(graph, options=GUESSING, learn=6, given=UNUSUAL, extra=1, together="a b", watched=True)
-    assert [(span.how, span.guessed) for span in seen.spans("model") if span.how != "direct"] == [
-        ("wasted", True)
-    ]
+    assert [(span.how, span.guessed) for span in seen.spans("model") if span.how != "direct"] == [("wasted", True)]
     assert "wasted" in {decision.code for decision in seen.traces[0].decisions}
 
 

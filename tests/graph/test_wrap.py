@@ -104,9 +104,7 @@ def test_the_other_methods(use):
     "derive",
     [
         pytest.param(lambda g: g.copy(), id="copy"),
-        pytest.param(
-            lambda g: g.with_config(tags=["mine"]).with_config(recursion_limit=50), id="with_config"
-        ),
+        pytest.param(lambda g: g.with_config(tags=["mine"]).with_config(recursion_limit=50), id="with_config"),
         pytest.param(lambda g: g.copy({"checkpointer": InMemorySaver()}), id="new_checkpointer"),
         pytest.param(lambda g: stepwise.wrap(g), id="wrapped_twice"),
     ],

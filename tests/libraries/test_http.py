@@ -125,7 +125,5 @@ def test_an_error_status_raises_in_its_turn(same):
 @two_ways
 def test_a_client_with_a_hook_runs_it_once_and_in_its_turn(same):
     hooked = httpx.Client(event_hooks={"request": [lambda request: print("sending")]})
-    graph = row(
-        say("a"), say("c"), lambda s: print("before"), lambda s: {"b": hooked.get(search_url("b go")).json()}
-    )
+    graph = row(say("a"), say("c"), lambda s: print("before"), lambda s: {"b": hooked.get(search_url("b go")).json()})
     assert same(graph, together="a c", linger="a").printed == "before\nsending\n"

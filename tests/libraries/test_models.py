@@ -18,9 +18,7 @@ MODELS = {
     "openai": chat(),
     "openai_responses": chat(use_responses_api=True),
     "anthropic": ChatAnthropic(model="claude-stand-in", base_url=URL, api_key="test-key", max_retries=0),
-    "gemini": ChatGoogleGenerativeAI(
-        model="gemini-stand-in", base_url=URL, api_key="test-key", max_retries=0
-    ),
+    "gemini": ChatGoogleGenerativeAI(model="gemini-stand-in", base_url=URL, api_key="test-key", max_retries=0),
     "bedrock": ChatBedrockConverse(model="amazon.nova-lite-v1:0", endpoint_url=URL, **AWS),
     "ollama": ChatOllama(model="stand-in", base_url=URL),
 }
@@ -103,9 +101,7 @@ def thrice(call):
 
 
 @two_ways
-@each(
-    "call", openai_chat, openai_responses, openai_embeddings, anthropic_messages, a_client_built_in_the_step
-)
+@each("call", openai_chat, openai_responses, openai_embeddings, anthropic_messages, a_client_built_in_the_step)
 def test_an_sdk(same, call):
     check_traced_once(same(thrice(call), together="a b c"))
 
@@ -131,9 +127,7 @@ def test_an_sdk_awaited(same, call):
 @pytest.mark.parametrize(
     "call",
     [
-        pytest.param(
-            lambda: gpt.responses.create(model="m", input="b go", previous_response_id="r"), id="stored"
-        ),
+        pytest.param(lambda: gpt.responses.create(model="m", input="b go", previous_response_id="r"), id="stored"),
         pytest.param(
             lambda: gpt.responses.create(model="m", input="b go", tools=[{"type": "web_search"}]),
             id="openai_tool",

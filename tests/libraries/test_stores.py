@@ -29,9 +29,7 @@ def faiss():
 
 def chroma():
     quiet = Settings(anonymized_telemetry=False)
-    return Chroma.from_texts(
-        embedding=embeddings, collection_name=uuid.uuid4().hex, client_settings=quiet, **TEXTS
-    )
+    return Chroma.from_texts(embedding=embeddings, collection_name=uuid.uuid4().hex, client_settings=quiet, **TEXTS)
 
 
 def pgvector():
@@ -51,9 +49,7 @@ def using(request, same):
     def run(*uses, **expected):
         def build():
             store = request.param()
-            steps = (
-                lambda s, key=key, use=use: {key: use(store)} for key, use in zip("bcde", uses, strict=False)
-            )
+            steps = (lambda s, key=key, use=use: {key: use(store)} for key, use in zip("bcde", uses, strict=False))
             return row(say("a"), *steps)
 
         # A recording handler is a store into memory, which counts against reads made in this process.
@@ -110,7 +106,5 @@ def test_another_k_or_filter_is_another_read(using):
     ],
 )
 def test_a_write_between_two_reads_makes_the_second_again(using, change, left):
-    final = using(nearest, change, nearest, together="a b", linger="a", options={"speculate": True}).results[
-        -1
-    ]
+    final = using(nearest, change, nearest, together="a b", linger="a", options={"speculate": True}).results[-1]
     assert (len(final["b"]), len(final["d"])) == (2, left)

@@ -46,9 +46,7 @@ def test_a_chain_is_said_to_have_no_slack():
 
 def test_declined_work_comes_with_its_place_and_fix():
     run = chain(2)
-    run.trace.decisions = [
-        Decision("c", False, name, "it saves", "app.py:7", "harmless=['x']") for name in "ab"
-    ]
+    run.trace.decisions = [Decision("c", False, name, "it saves", "app.py:7", "harmless=['x']") for name in "ab"]
     assert "  a, b: it saves\n    at app.py:7\n    fix: harmless=['x']\n" in shown(run)
 
 

@@ -42,9 +42,7 @@ def by_the_scout(function, arguments):
     given = [value if isinstance(value, Unknown) else copy.deepcopy(value) for value in arguments]
     result = attempt(evaluate, function, *given)
     for before, after in zip(arguments, given, strict=True):
-        assert before is after or repr(before) == repr(after), (
-            f"an argument changed\n{inspect.getsource(function)}"
-        )
+        assert before is after or repr(before) == repr(after), f"an argument changed\n{inspect.getsource(function)}"
     return result
 
 
@@ -68,9 +66,7 @@ def test_known_arguments(tmp_path, seed):
     for function in functions(tmp_path, seed, handlers=True):
         for arguments in CASES:
             results.append(by_the_scout(function, arguments))
-            assert agrees(results[-1], by_python(function, arguments)), (
-                f"{arguments}\n{inspect.getsource(function)}"
-            )
+            assert agrees(results[-1], by_python(function, arguments)), f"{arguments}\n{inspect.getsource(function)}"
     assert sum(map(known, results)) >= 0.9 * len(results)
     assert sum(isinstance(result, Exception) for result in results) <= 0.25 * len(results)
 
@@ -81,8 +77,7 @@ def test_one_unknown_argument(tmp_path, seed):
     for number, function in enumerate(functions(tmp_path, seed, handlers=False)):
         place = number % 4
         *tried, hidden = [
-            (*CASES[0][:place], value, *CASES[0][place + 1 :])
-            for value in [*(c[place] for c in CASES), Unknown()]
+            (*CASES[0][:place], value, *CASES[0][place + 1 :]) for value in [*(c[place] for c in CASES), Unknown()]
         ]
         foreseen = by_the_scout(function, hidden)
         partly_known += isinstance(foreseen, tuple) and any(map(known, foreseen))

@@ -64,9 +64,7 @@ def test_endless_work_that_the_run_never_reaches(endless):
 
 def test_a_state_of_100_mb():
     large = ["x" * 100] * 1_000_000
-    graph = row(
-        say("a"), say("c"), lambda state: {"b": ask(f"b {sum(len(line) for line in state['items'])}")}
-    )
+    graph = row(say("a"), say("c"), lambda state: {"b": ask(f"b {sum(len(line) for line in state['items'])}")})
     given = {"question": "why", "items": large}
     wrapped = stepwise.wrap(graph.compile().copy({"output_channels": ["a", "b"]}), scout_budget_ms=100)
     seen = watch(wrapped, "invoke", given, together="a c", linger="a")

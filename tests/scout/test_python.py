@@ -187,9 +187,7 @@ def structured_output(state):
 
 
 def structured_output_by_a_tool(state):
-    return llm.with_structured_output(Plan, method="function_calling", include_raw=True).invoke("b go")[
-        "parsed"
-    ]
+    return llm.with_structured_output(Plan, method="function_calling", include_raw=True).invoke("b go")["parsed"]
 
 
 @tool

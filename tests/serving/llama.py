@@ -40,9 +40,7 @@ class Llama:
     def evaluated(self):
         """Prompt tokens since the last time of asking, from every client."""
         with urlopen(f"{self.supervisor.root}/metrics") as reply:
-            total = int(
-                float(re.search(r"^llamacpp:prompt_tokens_total (\S+)", reply.read().decode(), re.M)[1])
-            )
+            total = int(float(re.search(r"^llamacpp:prompt_tokens_total (\S+)", reply.read().decode(), re.M)[1]))
         since, self._counted = total - self._counted, total
         return since
 

@@ -60,9 +60,7 @@ def _add_tokenizer(writer, source, config):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")  # without it, token ids silently differ
     writer.add_token_list(vocabulary)
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in vocabulary]
-    )
+    writer.add_token_types([gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in vocabulary])
     writer.add_token_merges(tokenizer["model"]["merges"])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])

@@ -31,9 +31,7 @@ def fits(value, kind):
     if is_typeddict(kind):
         fields = get_type_hints(kind)
         required = [
-            name
-            for name, hint in get_type_hints(kind, include_extras=True).items()
-            if "Required[" in str(hint)
+            name for name, hint in get_type_hints(kind, include_extras=True).items() if "Required[" in str(hint)
         ]
         known = isinstance(value, dict) and set(required) <= value.keys() <= fields.keys()
         return known and all(fits(item, fields[name]) for name, item in value.items())
@@ -99,9 +97,7 @@ def anthropic_reply(body, usage):
         empty = block | ({"text": ""} if is_text else {"input": {}})
         head.append({"type": "content_block_start", "index": index, "content_block": empty})
         for piece in (data[:4], data[4:]):
-            head.append(
-                {"type": "content_block_delta", "index": index, "delta": {"type": kind, field: piece}}
-            )
+            head.append({"type": "content_block_delta", "index": index, "delta": {"type": kind, field: piece}})
         head.append({"type": "content_block_stop", "index": index})
     end = {"type": "message_delta", "delta": stop, "usage": usage}
     return providers.sse(head, [end, {"type": "message_stop"}])
@@ -119,9 +115,7 @@ class Handler(BaseHTTPRequestHandler):
         if problem := complaint(path, body, server.marks):
             server.complaints.append((problem, body))
         if problem or server.status != 200:
-            return self.reply(
-                400 if problem else server.status, {"error": {"message": problem or "scripted"}}
-            )
+            return self.reply(400 if problem else server.status, {"error": {"message": problem or "scripted"}})
         usage, written = server.look_up(body) if path == "/v1/messages" else (None, [])
         server.before_reply(body)
         server.cache.update(written)  # an entry can be read only once its reply has begun

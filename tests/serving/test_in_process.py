@@ -52,9 +52,7 @@ def test_several_prefixes_stay_warm(model, gguf):
 def test_threads_each_get_their_own_answer_from_a_restored_prefix(model, gguf):
     def ask(name):
         system = f"Ignore these words: {text(name, 70)}. The user's name is {name}."
-        return "".join(
-            chunk.text for chunk in model.stream([("system", system), ("user", "What is my name?")])
-        )
+        return "".join(chunk.text for chunk in model.stream([("system", system), ("user", "What is my name?")]))
 
     names = ["Alice", "Boris", "Carmen"]
     alone, _ = run(lambda: list(map(ask, names)), **local(gguf(30)))
@@ -67,9 +65,7 @@ def test_threads_each_get_their_own_answer_from_a_restored_prefix(model, gguf):
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
 def test_structured_output(model, gguf, method):
     async def work():
-        return await model.with_structured_output(Capital, method=method).ainvoke(
-            "What is the capital of France?"
-        )
+        return await model.with_structured_output(Capital, method=method).ainvoke("What is the capital of France?")
 
     assert isinstance(run(work, **local(gguf(30)))[0], Capital)
 

@@ -81,18 +81,12 @@ def test_the_printed_settings_share_prefixes_and_pass_the_doctor(serve, gguf, st
 
     (tmp_path / "stepwise.toml").write_text(process.printed)
     doctor = command("doctor", cwd=tmp_path)
-    assert (
-        doctor.returncode == 0
-        and "4 slots of 4,096" in doctor.stdout
-        and "saved across restarts" in doctor.stdout
-    )
+    assert doctor.returncode == 0 and "4 slots of 4,096" in doctor.stdout and "saved across restarts" in doctor.stdout
 
     process.send_signal(signal.SIGINT)
     _, said = process.communicate()
     assert process.returncode == 0 and not listening(process.url)
-    assert process.url.startswith("http://127.0.0.1:") and re.search(
-        r"Device: .*\nLoading .*\nReady", said, re.S
-    )
+    assert process.url.startswith("http://127.0.0.1:") and re.search(r"Device: .*\nLoading .*\nReady", said, re.S)
 
 
 @linux
@@ -147,10 +141,7 @@ def test_a_hugging_face_name_is_downloaded_and_served(serve, hub, tmp_path):
     variables = {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     answer = chat(serve("owner/tiny-GGUF", **variables).url, max_tokens=1).invoke("Hello")
     assert answer.response_metadata["model_name"] == "tiny-Q4_K_M.gguf"
-    assert (
-        "Choose one of: tiny-F16.gguf"
-        in command("serve", "owner/tiny-GGUF:Q2", "--port", 0, **variables).stderr
-    )
+    assert "Choose one of: tiny-F16.gguf" in command("serve", "owner/tiny-GGUF:Q2", "--port", 0, **variables).stderr
     assert "Check the name" in command("serve", "owner/other", "--port", 0, **variables).stderr
 
 
@@ -173,12 +164,8 @@ def test_a_missing_or_truncated_model(installed, gguf, tmp_path, size, words):
 
 def test_a_port_in_use_and_an_unknown_flag(installed, gguf):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert (
-            "choose another with --port" in command("serve", gguf(), "--port", taken.getsockname()[1]).stderr
-        )
-    assert re.search(
-        "Check the flags.*--no-such", command("serve", gguf(), "--port", 0, "--", "--no-such").stderr
-    )
+        assert "choose another with --port" in command("serve", gguf(), "--port", taken.getsockname()[1]).stderr
+    assert re.search("Check the flags.*--no-such", command("serve", gguf(), "--port", 0, "--", "--no-such").stderr)
 
 
 def test_the_local_demo(installed, gguf):

@@ -82,9 +82,7 @@ def test_the_users_own_marks_are_kept_and_none_is_added(strict):
     claude = Claude(server := strict())
     system = [{"type": "text", "text": text(n, 1200), **MARK} for n in range(4)]
     run(
-        lambda: (
-            [claude.ask("Same", system) for _ in range(3)] + [claude.ask("Same", **MARK) for _ in range(3)]
-        ),
+        lambda: [claude.ask("Same", system) for _ in range(3)] + [claude.ask("Same", **MARK) for _ in range(3)],
         **claude.options,
     )
     assert [json.dumps(body).count("cache_control") for body in server.bodies] == [4, 4, 4, 1, 1, 1]
@@ -97,9 +95,7 @@ def test_siblings_wait_for_the_call_that_writes_their_prefix(strict, latency, st
     crowd = threading.Event()  # set only if a sibling arrives before the first reply has begun
     server.before_reply = lambda body: crowd.wait(1) if len(server.seen) == 2 else crowd.set()
     with stepwise.scope(latency=latency):
-        _, trace = run(
-            lambda: at_once(lambda n: claude.ask(f"Q{n}", stream=stream), range(4)), **claude.options
-        )
+        _, trace = run(lambda: at_once(lambda n: claude.ask(f"Q{n}", stream=stream), range(4)), **claude.options)
 
     assert [bool(usage["cache_read_input_tokens"]) for usage in server.usages[1:]] == [
         False,
@@ -114,9 +110,7 @@ def test_siblings_wait_for_the_call_that_writes_their_prefix(strict, latency, st
 def test_a_person_does_not_wait_for_a_siblings_whole_answer(strict, stream, options):
     meeting = threading.Barrier(4, timeout=10)
     claude = Claude(server := strict(before_reply=lambda body: meeting.wait()))
-    _, trace = run(
-        lambda: at_once(lambda n: claude.ask(f"Q{n}", stream=stream), range(4)), **claude.options, **options
-    )
+    _, trace = run(lambda: at_once(lambda n: claude.ask(f"Q{n}", stream=stream), range(4)), **claude.options, **options)
     assert len(server.seen) == 4 and not decided(trace, "prefix.staggered")
 
 
@@ -124,9 +118,7 @@ def test_a_person_does_not_wait_for_a_siblings_whole_answer(strict, stream, opti
 @pytest.mark.parametrize(("model", "breakpoints"), [("gpt-5-mini", [0, 0, 0]), ("gpt-5.6", [0, 1, 1])])
 def test_openai_gets_a_key_and_where_it_takes_them_a_breakpoint(strict, responses, model, breakpoints):
     client = chat((server := strict()).url, model=model, use_responses_api=responses)
-    run(
-        lambda: [client.invoke([("system", SYSTEM), ("user", f"Q{n}")]) for n in range(3)], **declared(server)
-    )
+    run(lambda: [client.invoke([("system", SYSTEM), ("user", f"Q{n}")]) for n in range(3)], **declared(server))
 
     assert len({body["prompt_cache_key"] for body in server.bodies}) == 1
     assert [json.dumps(body).count("prompt_cache_breakpoint") for body in server.bodies] == breakpoints
@@ -136,9 +128,7 @@ def test_keys_differ_by_tenant_and_the_users_own_is_kept(strict):
     client = openai.OpenAI(base_url=(server := strict()).url, api_key="k")
 
     def ask(**extra):
-        return client.chat.completions.create(
-            model="gpt-5", messages=[{"role": "system", "content": SYSTEM}], **extra
-        )
+        return client.chat.completions.create(model="gpt-5", messages=[{"role": "system", "content": SYSTEM}], **extra)
 
     for tenant in ("acme", "apex"):
         with stepwise.scope(tenant=tenant):

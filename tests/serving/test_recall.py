@@ -53,9 +53,7 @@ class Direct(BaseRetriever):
 
 
 def embeddings(url=URL, **options):
-    return OpenAIEmbeddings(
-        base_url=f"{url}/v1", **{"api_key": KEY, "check_embedding_ctx_length": False} | options
-    )
+    return OpenAIEmbeddings(base_url=f"{url}/v1", **{"api_key": KEY, "check_embedding_ctx_length": False} | options)
 
 
 def command(*arguments):

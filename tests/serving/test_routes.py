@@ -81,10 +81,7 @@ def test_text_and_usage(way, model, endpoint):
 
     assert answer.text.startswith("said ") and answer.text.endswith(" ok")
     assert answer.usage_metadata["output_tokens"] == 3
-    assert (
-        answer.usage_metadata["input_tokens"]
-        == (endpoint.usages or [{"input_tokens": 11}])[0]["input_tokens"]
-    )
+    assert answer.usage_metadata["input_tokens"] == (endpoint.usages or [{"input_tokens": 11}])[0]["input_tokens"]
     (body,) = endpoint.bodies
     assert body["model"] == "served-model" and "Be brief." in json.dumps(body)
     assert (calls(trace)[0].served.endpoint, calls(trace)[0].served.model) == ("near", "served-model")
@@ -109,9 +106,7 @@ def test_a_tool_loop(way, model, endpoint):
 
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
 def test_structured_output(model, endpoint, method):
-    verdict, _ = ask(
-        "invoke", model.with_structured_output(Verdict, method=method), "Judge.", endpoint.options
-    )
+    verdict, _ = ask("invoke", model.with_structured_output(Verdict, method=method), "Judge.", endpoint.options)
     assert isinstance(verdict, Verdict) and verdict.reason.startswith("item ")
 
 
@@ -134,9 +129,7 @@ def test_only_the_endpoints_own_key_reaches_it(model, endpoint, monkeypatch, hom
 
 def test_the_sdks_own_stream_helpers_read_a_translated_stream(strict):
     server = strict()
-    tools = [
-        {"name": "weather", "input_schema": {"type": "object", "properties": {"city": {"type": "string"}}}}
-    ]
+    tools = [{"name": "weather", "input_schema": {"type": "object", "properties": {"city": {"type": "string"}}}}]
     messages = [{"role": "user", "content": "Hello"}]
 
     def work():

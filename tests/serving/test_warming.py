@@ -64,9 +64,7 @@ def test_the_system_prompt_is_read_before_the_question_is_known(llama, slow, fla
     trace = traced(stepwise.wrap(graph, **server.declared), way)
 
     assert calls(trace)[-1].served.evaluated_tokens < 40 and 600 < server.evaluated() < 680
-    assert (
-        summarise(trace).serving.warmed_tokens > 600 and decided(trace, "prefix.warmed")[0].step == "answer"
-    )
+    assert summarise(trace).serving.warmed_tokens > 600 and decided(trace, "prefix.warmed")[0].step == "answer"
 
 
 def test_a_routed_anthropic_client_is_warmed_too(llama, slow, strict):

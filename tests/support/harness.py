@@ -93,11 +93,7 @@ def build(source, watched):
     server.expect()  # requests made while building belong to neither run
     made = source if isinstance(source, StateGraph | Pregel) else source()
     saver = InMemorySaver() if watched else None
-    return (
-        made.compile(checkpointer=saver)
-        if isinstance(made, StateGraph)
-        else made.copy({"checkpointer": saver})
-    )
+    return made.compile(checkpointer=saver) if isinstance(made, StateGraph) else made.copy({"checkpointer": saver})
 
 
 def record(graph, watched, *, way, given, config, parallel, call=None, **rest):

@@ -125,8 +125,7 @@ def gemini(path, body):
 def aws_event(name, payload):
     fields = {":event-type": name, ":content-type": "application/json", ":message-type": "event"}
     headers = b"".join(
-        struct.pack(f">B{len(k)}sBH{len(v)}s", len(k), k.encode(), 7, len(v), v.encode())
-        for k, v in fields.items()
+        struct.pack(f">B{len(k)}sBH{len(v)}s", len(k), k.encode(), 7, len(v), v.encode()) for k, v in fields.items()
     )
     data = json.dumps(payload).encode()
     prelude = struct.pack(">II", 16 + len(headers) + len(data), len(headers))

@@ -106,9 +106,7 @@ class RandomGraph:
         return left, right, join
 
     def route(self, graph, source, choice, *targets):
-        self.emit(
-            f"{graph}.add_conditional_edges({source!r}, lambda state, out={{}}: {choice}, {list(targets)})"
-        )
+        self.emit(f"{graph}.add_conditional_edges({source!r}, lambda state, out={{}}: {choice}, {list(targets)})")
 
     def branch(self, graph, last, nested):
         left, right, join = self.sides(graph, nested)

@@ -36,9 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(raw)
         provider = next(serve for part, serve in providers.BY_PATH.items() if part in self.path)
         kind = "embed" if provider is providers.openai_embeddings else "model"
-        self.answer(
-            traffic, kind, texts(body)[0], json.dumps(body, sort_keys=True), provider(self.path, body)
-        )
+        self.answer(traffic, kind, texts(body)[0], json.dumps(body, sort_keys=True), provider(self.path, body))
 
     def answer(self, traffic, kind, text, body, reply):
         # An AWS signature holds the time, so it is cut off.

@@ -52,9 +52,7 @@ class Traffic:
     lag_s        a delay that the server's own timing leaves out; None sends no timing
     """
 
-    def __init__(
-        self, *, together=(), linger="", hold="", failures=None, one_slot=False, refuse_over=None, lag_s=0
-    ):
+    def __init__(self, *, together=(), linger="", hold="", failures=None, one_slot=False, refuse_over=None, lag_s=0):
         self.meetings = [Meeting(Counter(group)) for group in groups(together)]
         self.linger, self.hold = linger.split(), hold.split()
         self.failures = {label: list(statuses) for label, statuses in (failures or {}).items()}

@@ -20,9 +20,7 @@ from tests.support.traffic import LINGER_S, Traffic
 
 GIVEN = {"question": "why", "items": ["x", "y", "z"]}
 STREAMED = {"stream_mode": ["values", "updates", "messages", "custom"], "subgraphs": True}
-FRESH = re.compile(
-    r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{32}|0x[0-9a-f]+|\d{4}-\d\d-\d\dT[\d:.+]+"
-)
+FRESH = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{32}|0x[0-9a-f]+|\d{4}-\d\d-\d\dT[\d:.+]+")
 
 # Async clients keep connections, which belong to the loop that opened them.
 _runner = asyncio.Runner()

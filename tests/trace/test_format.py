@@ -47,9 +47,7 @@ def test_a_cut_off_file_gives_a_warning_and_the_rest():
     assert loaded.warnings == ["f is cut off or damaged: read 5 of 6 spans."]
 
 
-@pytest.mark.parametrize(
-    "damage", ['{"id":3,"par', '{"id":3}', "7", TEXT.splitlines()[3].replace("100", "NaN")]
-)
+@pytest.mark.parametrize("damage", ['{"id":3,"par', '{"id":3}', "7", TEXT.splitlines()[3].replace("100", "NaN")])
 def test_a_damaged_line_costs_only_its_span(damage):
     lines = TEXT.splitlines()
     lines[3] = damage

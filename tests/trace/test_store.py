@@ -101,8 +101,6 @@ for _ in range(6):
     record(1)
     store.flush()
 """
-    done = subprocess.run(
-        [sys.executable, "-Bc", RECORD + limited], check=True, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-Bc", RECORD + limited], check=True, capture_output=True, text=True)
     assert done.stderr.count("cannot be stored") == 1
     assert len(list(store.runs(home))) >= 3

@@ -42,9 +42,7 @@ class Case(TypedDict, total=False):
 class HelpDeskSearch(BaseRetriever):
     url: str
 
-    def _get_relevant_documents(
-        self, query: str, *, run_manager: CallbackManagerForRetrieverRun
-    ) -> list[Document]:
+    def _get_relevant_documents(self, query: str, *, run_manager: CallbackManagerForRetrieverRun) -> list[Document]:
         with urlopen(f"{self.url}/search?{urlencode({'q': query})}", timeout=30) as response:
             hits = json.loads(response.read())["hits"]
         return [Document(page_content=hit) for hit in hits]
@@ -53,9 +51,7 @@ class HelpDeskSearch(BaseRetriever):
 class SupportAgent:
     def __init__(self, url: str, model: ChatOpenAI | None = None) -> None:
         self.search = HelpDeskSearch(url=url)
-        self.model = model or ChatOpenAI(
-            model="stand-in", base_url=f"{url}/v1", api_key=SecretStr("none"), timeout=30
-        )
+        self.model = model or ChatOpenAI(model="stand-in", base_url=f"{url}/v1", api_key=SecretStr("none"), timeout=30)
 
     def ask(self, task: str, facts: str) -> str:
         notes = "\n".join(document.page_content for document in self.search.invoke(f"{task} {facts}"))

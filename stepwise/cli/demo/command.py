@@ -41,9 +41,7 @@ def demo_command() -> int:
         from stepwise.cli.demo.agent import SupportAgent
 
         agent = SupportAgent(url)
-        agent.ask(
-            "Warm up.", "A client's first call loads its code, which would count against the plain run."
-        )
+        agent.ask("Warm up.", "A client's first call loads its code, which would count against the plain run.")
         plain, plain_ms = timed(agent.graph())
         say(out, f"plain   {duration(plain_ms):>9}")
         with listen() as traces:
@@ -69,9 +67,7 @@ def timed(graph: Any) -> tuple[Any, float]:
 def stay_local() -> None:
     """Keep the demo's requests from a proxy or LangSmith, and the user's OpenAI settings from its client."""
     for name in list(os.environ):
-        if name.upper().endswith("_PROXY") or name.upper().startswith(
-            ("LANGSMITH_", "LANGCHAIN_", "OPENAI_")
-        ):
+        if name.upper().endswith("_PROXY") or name.upper().startswith(("LANGSMITH_", "LANGCHAIN_", "OPENAI_")):
             del os.environ[name]
     os.environ["no_proxy"] = "*"  # macOS and Windows also have system-wide proxies
 

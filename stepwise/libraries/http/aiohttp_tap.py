@@ -57,24 +57,13 @@ class _Idle:
 def _is_plain(session: Any) -> bool:
     connector = session._connector
     special = (
-        session._default_auth
-        or session._trace_configs
-        or getattr(session, "_middlewares", None)
-        or session._trust_env
+        session._default_auth or session._trace_configs or getattr(session, "_middlewares", None) or session._trust_env
     )
-    usual = (
-        type(connector).__name__ == "TCPConnector"
-        and connector._ssl is True
-        and not session._raise_for_status
-    )
-    return (
-        usual and not special and not len(session.cookie_jar) and not getattr(session, "_default_proxy", None)
-    )
+    usual = type(connector).__name__ == "TCPConnector" and connector._ssl is True and not session._raise_for_status
+    return usual and not special and not len(session.cookie_jar) and not getattr(session, "_default_proxy", None)
 
 
-def _wire(
-    base: Any, headers: Any, method: str, url: Any, options: dict[str, Any], *, plain: bool
-) -> wire.Wire:
+def _wire(base: Any, headers: Any, method: str, url: Any, options: dict[str, Any], *, plain: bool) -> wire.Wire:
     import yarl
 
     full = yarl.URL(str(base)).join(yarl.URL(url)) if base else yarl.URL(url)
@@ -82,9 +71,7 @@ def _wire(
     setup = repr(options.get("params")), options.get("allow_redirects", True)
     special = not plain or bool(set(options) - _OPTIONS)
     repeatable = isinstance(options.get("data"), bytes | str | None)
-    return wire.Wire(
-        "aiohttp", method.upper(), str(full), [(str(k), v) for k, v in sent], setup, special, repeatable
-    )
+    return wire.Wire("aiohttp", method.upper(), str(full), [(str(k), v) for k, v in sent], setup, special, repeatable)
 
 
 async def _request(
@@ -134,9 +121,7 @@ class _Session(Context):
         if set(options) - _OPTIONS:
             raise NotUnderstood("these options")
         try:
-            (base, headers, timeout), url, options = copy.deepcopy(
-                r.real((self.setup, url, options), carry=True)
-            )
+            (base, headers, timeout), url, options = copy.deepcopy(r.real((self.setup, url, options), carry=True))
         except Pending as pending:
             return replies.foresee(r, client, pending.needs, None, is_async=True, awaits=True)
 

@@ -43,9 +43,7 @@ class _Httpx(wire.Client):
 
     def rebuild(self, reply: wire.Reply) -> Any:
         stream = self.library.ByteStream(reply.body)
-        return self.library.Response(
-            reply.status, headers=reply.headers, stream=stream, extensions=dict(reply.extra)
-        )
+        return self.library.Response(reply.status, headers=reply.headers, stream=stream, extensions=dict(reply.extra))
 
     def whole(self, reply: wire.Reply) -> Any:
         response = self.rebuild(reply)
@@ -122,26 +120,17 @@ def install(name: str) -> None:
 
 def _request(name: str, r: Reader, client: Any, method: Any, url: Any, **options: Any) -> Any:
     library = sys.modules[name]
-    is_async = issubclass(
-        client.kind or object if type(client) is Unknown else type(client), library.AsyncClient
-    )
+    is_async = issubclass(client.kind or object if type(client) is Unknown else type(client), library.AsyncClient)
     read = partial(_read, r, library, client, method, url, options, is_async)
     return Awaitable(read) if is_async else read()
 
 
-def _read(
-    r: Reader, library: Any, client: Any, method: Any, url: Any, options: dict[str, Any], is_async: bool
-) -> Any:
+def _read(r: Reader, library: Any, client: Any, method: Any, url: Any, options: dict[str, Any], is_async: bool) -> Any:
     if type(method) is not str or method.upper() != "GET":
         return replies.write(r, method)
     given = {k: v for k, v in options.items() if v is not None and type(v).__name__ != "UseClientDefault"}
     given.pop("follow_redirects", None)
-    if (
-        type(client) is Unknown
-        or set(given) - _REQUEST_OPTIONS
-        or client.auth
-        or id(vars(client)) in r.heap.overlay
-    ):
+    if type(client) is Unknown or set(given) - _REQUEST_OPTIONS or client.auth or id(vars(client)) in r.heap.overlay:
         return r.effect("not-understood", "the scout does not understand this client or these options")
     try:
         key_of(client)
@@ -149,9 +138,7 @@ def _read(
     except Unkeyable as problem:
         return r.effect("unlisted", f"{problem} must not run early")
     except Pending as pending:
-        return replies.foresee(
-            r, _Httpx(library, None, is_async=is_async), pending.needs, None, is_async=is_async
-        )
+        return replies.foresee(r, _Httpx(library, None, is_async=is_async), pending.needs, None, is_async=is_async)
     request = r.attempt(client.build_request, "GET", url, **given)
     transport = client._transport_for_url(request.url)
     send = partial(transport.handle_async_request if is_async else transport.handle_request, request)

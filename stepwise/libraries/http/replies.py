@@ -28,9 +28,7 @@ class Response(Context):
         if name in _STATUS:
             return self._get(reader, lambda response: getattr(response, name), _STATUS[name])
         if name in ("text", "content") and not self.awaits:
-            return self._body(
-                reader, lambda response: getattr(response, name), str if name == "text" else bytes
-            )
+            return self._body(reader, lambda response: getattr(response, name), str if name == "text" else bytes)
         if name in ("read", "text", "json"):
             return Builtin(partial(self._method, name))
         if name in ("headers", "url", "reason", "encoding", "elapsed"):

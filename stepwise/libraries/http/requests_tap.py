@@ -64,14 +64,10 @@ def _wire(adapter: Any, given: dict[str, Any]) -> wire.Wire:
     )
     special = request.body is not None or type(adapter) is not requests.adapters.HTTPAdapter
     repeatable = isinstance(request.body, bytes | str | None)
-    return wire.Wire(
-        "requests", request.method, request.url, request.headers.items(), repr(setup), special, repeatable
-    )
+    return wire.Wire("requests", request.method, request.url, request.headers.items(), repr(setup), special, repeatable)
 
 
-async def _send(
-    io: Sync, here: Here, send: Callable[[], Any], adapter: Any, args: Any, kwargs: dict[str, Any]
-) -> Any:
+async def _send(io: Sync, here: Here, send: Callable[[], Any], adapter: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = dict(zip(_SEND, args, strict=False)) | kwargs
     client = _Requests(adapter, given["request"], bool(given.get("stream")))
     return await wire.exchange(io, here, client, _wire(adapter, given), send)
@@ -141,8 +137,6 @@ DATA_CLASSES += [
     *knowledge.under("collections.abc", "MutableMapping Mapping Collection Sized Iterable Container"),
 ]
 knowledge.knows("requests.sessions.Session.request")(_request)
-knowledge.knows("requests.api.request")(
-    lambda r, method, url, **options: _request(r, None, method, url, **options)
-)
+knowledge.knows("requests.api.request")(lambda r, method, url, **options: _request(r, None, method, url, **options))
 knowledge.add(_new_session, "requests.sessions.Session")
 clients.opens_and_closes("requests.sessions.Session")

@@ -33,9 +33,7 @@ def raw_response(reply: wire.Reply) -> http.client.HTTPResponse:
     headers = http.client.HTTPMessage()
     for name, value in reply.headers:
         headers[name] = value
-    vars(response).update(
-        headers=headers, msg=headers, status=reply.status, code=reply.status, reason=reply.reason
-    )
+    vars(response).update(headers=headers, msg=headers, status=reply.status, code=reply.status, reason=reply.reason)
     vars(response).update(version=11, chunked=False, length=len(reply.body), will_close=True, url=reply.url)
     return response
 
@@ -69,9 +67,7 @@ def _wire(opener: Any, target: Any, data: Any) -> wire.Wire:
         type(h).__name__ in _STATELESS and h.__module__ == "urllib.request" for h in opener.handlers
     )
     usual = opener is None or opener is getattr(urllib.request, "_opener", None) or request.type == "http"
-    added = [
-        pair for pair in (opener.addheaders if opener else ()) if not pair[1].startswith("Python-urllib/")
-    ]
+    added = [pair for pair in (opener.addheaders if opener else ()) if not pair[1].startswith("Python-urllib/")]
     headers = [*request.headers.items(), *added]
     repeatable = data is None or isinstance(data, bytes)
     return wire.Wire(
@@ -92,9 +88,7 @@ def _as_response(send: Callable[[], Any]) -> Any:
         return error
 
 
-async def _open(
-    io: Sync, here: Here, send: Callable[[], Any], opener: Any, args: Any, kwargs: dict[str, Any]
-) -> Any:
+async def _open(io: Sync, here: Here, send: Callable[[], Any], opener: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = dict(zip(("fullurl", "data"), args, strict=False)) | kwargs
     target = given.get("fullurl")
     url = target if isinstance(target, str) else getattr(target, "full_url", "")

@@ -89,9 +89,7 @@ def describe(wire: Wire, *, shared: bool, tenant: str | None) -> Request:
     host = clients.host_of(wire.url)
     request = Request("http", f"{wire.method} {host}{urlsplit(wire.url).path[:80]}", host=host)
     if wire.method == "GET" and not wire.has_body:
-        request.key = key_of(
-            wire.client, wire.url, sorted((k.lower(), v) for k, v in wire.headers), wire.setup, tenant
-        )
+        request.key = key_of(wire.client, wire.url, sorted((k.lower(), v) for k, v in wire.headers), wire.setup, tenant)
     request.spoilt_by, request.shared = Effect.WORLD, shared
     request.keep = lambda reply: type(reply) is Reply and reply.status < 400
     request.copy = lambda reply: reply
@@ -106,9 +104,7 @@ async def exchange(io: Sync, here: Here, client: Client, wire: Wire, send: Calla
         if not (here.within or wire.relayed):
             clients.check_allowed(here, clients.host_of(wire.url), "a model call")
         return await attempt(io, client, wire, send)
-    request = describe(
-        wire, shared=here.retrieving and here.step.settings.merge, tenant=here.step.scope.tenant
-    )
+    request = describe(wire, shared=here.retrieving and here.step.settings.merge, tenant=here.step.scope.tenant)
     if request.key and (here.retrieving or here.step.expects_http()):
         asking = Asking(io, here, request, partial(fetch, io, client, wire, send))
         reply = await asking.answer()
@@ -168,9 +164,7 @@ async def _let_ours_finish(io: Sync, host: hosts.Host) -> None:
 
 def _refused(here: Here, host: hosts.Host, wire: Wire) -> None:
     host.refused()
-    reason = (
-        f"{clients.host_of(wire.url)} refused a call while early ones were in flight, so fewer now go there"
-    )
+    reason = f"{clients.host_of(wire.url)} refused a call while early ones were in flight, so fewer now go there"
     here.step.run.recorder.decide(Decision("refused", False, here.step.name, reason))
 
 
@@ -195,12 +189,8 @@ async def _send(io: Sync, here: Here, client: Client, send: Callable[[], Any]) -
 
 def _server_ms(client: Client, response: Any) -> float | None:
     """How long the server says it took until it sent the headers."""
-    said = client.header(response, "openai-processing-ms") or client.header(
-        response, "x-envoy-upstream-service-time"
-    )
-    timing = re.search(
-        r"(?:x-originResponse|total);\s*dur=([\d.]+)", client.header(response, "server-timing") or ""
-    )
+    said = client.header(response, "openai-processing-ms") or client.header(response, "x-envoy-upstream-service-time")
+    timing = re.search(r"(?:x-originResponse|total);\s*dur=([\d.]+)", client.header(response, "server-timing") or "")
     found = re.fullmatch(r"\d+(\.\d+)?", said or (timing[1] if timing else ""))
     return float(found[0]) if found else None
 

@@ -95,9 +95,7 @@ def _format(r: Reader, template: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Only the values that the template names matter, so a whole state may be spread into it."""
     if not isinstance(template, str):
         return operators.derived(r, str, template, args, kwargs)
-    fields = [
-        field for _, field, _, _ in r.attempt(lambda: list(string.Formatter().parse(template))) if field
-    ]
+    fields = [field for _, field, _, _ in r.attempt(lambda: list(string.Formatter().parse(template))) if field]
     nested = "{" in re.sub(r"\{\{|\{[^{}]*\}", "", template)
     names = {re.split(r"[.\[]", field)[0] for field in fields}
     used = kwargs if nested else {name: value for name, value in kwargs.items() if name in names}
@@ -185,9 +183,7 @@ def _map(r: Reader, function: Any, *iterables: Any) -> Lazy:
     def push(consume: Callable[[Any], None]) -> None:
         if len(iterables) == 1:
             return iteration.for_each(r, iterables[0], lambda e: consume(calling.call(r, function, [e], {})))
-        return iteration.for_each(
-            r, _zip(r, *iterables), lambda row: consume(calling.call(r, function, list(row), {}))
-        )
+        return iteration.for_each(r, _zip(r, *iterables), lambda row: consume(calling.call(r, function, list(row), {})))
 
     return iteration.new_lazy(r, push)
 
@@ -221,9 +217,7 @@ def _reversed(r: Reader, sequence: Any, /) -> Lazy:
     return iteration.lazy_over(r, elements if isinstance(elements, Unknown) else tuple(elements[::-1]))
 
 
-def _search(
-    r: Reader, iterable: Any, offer: Callable[[Any, Callable[[Any], None]], None], otherwise: Any
-) -> Any:
+def _search(r: Reader, iterable: Any, offer: Callable[[Any, Callable[[Any], None]], None], otherwise: Any) -> Any:
     """Go through `iterable` until `offer` calls its second argument with a result."""
     exit = Exit(r)
 

@@ -79,9 +79,7 @@ def _pop(r: Reader, mapping: Any, key: Any, default: Any = MISSING, /) -> Any:
 def _update(r: Reader, container: Any, /, *sources: Any, **kwargs: Any) -> None:
     for source in (*sources, *([kwargs] if kwargs else [])):
         if type(container) is collections.Counter:
-            iteration.for_each(
-                r, _tally(r, source), lambda pair: _count(r, container, *iteration.unpack(r, pair, 2))
-            )
+            iteration.for_each(r, _tally(r, source), lambda pair: _count(r, container, *iteration.unpack(r, pair, 2)))
         else:
             (containers.update if type(container) in DICTS else containers.extend)(r, container, source)
 
@@ -119,9 +117,7 @@ _SHARED = {
     "__setitem__": containers.set_item,
     "__contains__": operators.contains,
 }
-_OF_DICTS = {"get": _get, "setdefault": _setdefault, "pop": _pop} | {
-    n: _view(n) for n in ("keys", "values", "items")
-}
+_OF_DICTS = {"get": _get, "setdefault": _setdefault, "pop": _pop} | {n: _view(n) for n in ("keys", "values", "items")}
 
 
 def _method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -66,9 +66,7 @@ def _gather(r: Reader, *coroutines: Any, return_exceptions: bool = False) -> Awa
     futures = [_task(r, coroutine) for coroutine in coroutines]
 
     def results() -> Any:
-        return r.heap.new(
-            [f.error.error if f.error and return_exceptions else f.do_result(r) for f in futures]
-        )
+        return r.heap.new([f.error.error if f.error and return_exceptions else f.do_result(r) for f in futures])
 
     return Awaitable(results)
 
@@ -108,20 +106,14 @@ class Pool(Context):
 
     def do_submit(self, r: Reader, function: Any, /, *args: Any, **kwargs: Any) -> Future:
         # A plain pool's threads start with no context variables, and so without the run's config.
-        context = (
-            r.context
-            if self.keeps_context
-            else r.context | {"variables": contextvars.Context(), "config": None}
-        )
+        context = r.context if self.keeps_context else r.context | {"variables": contextvars.Context(), "config": None}
         with r.using(context=dict(context)):
             return Future(r, partial(calling.call, r, function, list(args), kwargs), self, self.workers)
 
     def do_map(self, r: Reader, function: Any, *iterables: Any, timeout: Any = None) -> Any:
         submit = Builtin(lambda r, *args: self.do_submit(r, function, *args))
         futures = containers.build(r, list, calling.call(r, map, [submit, *iterables], {}))
-        return calling.call(
-            r, map, [Builtin(lambda r, future: calling.method(r, future, "result")), futures], {}
-        )
+        return calling.call(r, map, [Builtin(lambda r, future: calling.method(r, future, "result")), futures], {})
 
     def do_shutdown(self, r: Reader, wait: Any = True, cancel_futures: Any = False) -> None:
         return None
@@ -175,16 +167,10 @@ class _Semaphore(Context):
         reader.limits = (*reader.limits, self.limit)
 
 
-knows(
-    *(
-        f"{module}.{name}"
-        for module in ("threading", "asyncio.locks")
-        for name in ("Semaphore", "BoundedSemaphore")
-    )
-)(lambda r, value=1: _Semaphore(value))
-knows("_thread.allocate_lock", "_thread.lock", "threading.RLock", "asyncio.locks.Lock")(
-    lambda r: _Semaphore()
+knows(*(f"{module}.{name}" for module in ("threading", "asyncio.locks") for name in ("Semaphore", "BoundedSemaphore")))(
+    lambda r, value=1: _Semaphore(value)
 )
+knows("_thread.allocate_lock", "_thread.lock", "threading.RLock", "asyncio.locks.Lock")(lambda r: _Semaphore())
 
 
 def _shared_lock(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

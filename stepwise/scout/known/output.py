@@ -77,9 +77,7 @@ def _print(r: Reader, *values: Any, file: Any = None, **options: Any) -> None:
     _show(r, None, list(values), {})
 
 
-@knows(
-    *(f"_io.{cls}.{name}" for cls in ("TextIOWrapper", "StringIO", "_IOBase") for name in ("write", "flush"))
-)
+@knows(*(f"_io.{cls}.{name}" for cls in ("TextIOWrapper", "StringIO", "_IOBase") for name in ("write", "flush")))
 def _write(r: Reader, file: Any, *text: Any) -> Any:
     _stream(file)
     r.found.shows = True

@@ -28,12 +28,7 @@ from stepwise.scout.values import (
     check_size,
 )
 
-pure(
-    *(
-        f"{module}.*"
-        for module in ("math", "statistics", "decimal", "fractions", "unicodedata", "base64", "binascii")
-    )
-)
+pure(*(f"{module}.*" for module in ("math", "statistics", "decimal", "fractions", "unicodedata", "base64", "binascii")))
 pure(
     *(
         f"{module}.*"
@@ -64,13 +59,9 @@ pure(*under("posixpath", _PATHS), *under("ntpath", _PATHS), "posix.fspath", "pos
 varies(*under("time", "time monotonic perf_counter process_time"), "random.Random.random", kind=float)
 varies(*under("time", "time_ns monotonic_ns perf_counter_ns strftime localtime gmtime ctime"))
 varies("uuid.uuid4", "uuid.uuid1", "secrets.*", "posix.urandom", "posix.getpid", "_thread.get_ident")
-varies(
-    *under("random.Random", "randint randrange uniform choice choices sample gauss"), "_random.Random.random"
-)
+varies(*under("random.Random", "randint randrange uniform choice choices sample gauss"), "_random.Random.random")
 varies("traceback.format_exc", "traceback.format_exception", kind=str)
-effects(
-    *under("posix", "mkdir remove unlink rename system"), "os.makedirs", "shutil.*", reason="it changes files"
-)
+effects(*under("posix", "mkdir remove unlink rename system"), "os.makedirs", "shutil.*", reason="it changes files")
 effects("subprocess.*", reason="it runs a program")
 knows("typing.cast")(lambda r, hint, value: value)
 
@@ -89,9 +80,7 @@ def _substitute(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any
         return r.native(function, args, kwargs, str)
     callback = args[1]
     if r.needs(args) or any(type(argument) is Unknown for argument in args):
-        r.fork(
-            Unknown(None, r.needs(args)), [partial(calling.call, r, callback, [Unknown()], {}), lambda: None]
-        )
+        r.fork(Unknown(None, r.needs(args)), [partial(calling.call, r, callback, [Unknown()], {}), lambda: None])
         return Unknown(str, r.needs(args))
     parts: list[Any] = []
 
@@ -189,9 +178,7 @@ add(_now, *under("datetime", "datetime.now datetime.utcnow datetime.today date.t
 def _operator(name: str) -> Callable[..., Any]:
     in_place = name.startswith("i")
     apply = operators.in_place if in_place else operators.binary
-    return lambda r, left, right, /: apply(
-        r, name[in_place:].replace("concat", "add").rstrip("_"), left, right
-    )
+    return lambda r, left, right, /: apply(r, name[in_place:].replace("concat", "add").rstrip("_"), left, right)
 
 
 for _name in [
@@ -290,7 +277,5 @@ def _replace(r: Reader, obj: Any, /, **changes: Any) -> Any:
             if obj.options
             else objects.shallow_copy(r, obj, **changes)
         )
-    kept = [
-        field.name for field in r.attempt(dataclasses.fields, obj) if field.init and field.name not in changes
-    ]
+    kept = [field.name for field in r.attempt(dataclasses.fields, obj) if field.init and field.name not in changes]
     return calling.call(r, type(obj), [], {name: attributes.get(r, obj, name) for name in kept} | changes)

@@ -47,9 +47,7 @@ async def translate_response(response: Response, source: Format, writer: Writer)
                 if text and text != b"[DONE]":
                     yield from _events(reader, writer, json.loads(text))
         except MALFORMED as error:
-            yield Failure(
-                f"stepwise: the endpoint's answer is not in its format ({error!r}). Check its kind."
-            )
+            yield Failure(f"stepwise: the endpoint's answer is not in its format ({error!r}). Check its kind.")
         if not data:
             yield reader.end or Failure("stepwise: the endpoint stopped before the end of its answer.")
 

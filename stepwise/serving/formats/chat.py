@@ -81,9 +81,7 @@ class ChatWriter(Writer):
         return self._body("chat.completion", choices=[choice], usage=self._usage())
 
     def _chunk(self, delta: Json, reason: str | None = None) -> Json:
-        return self._body(
-            "chat.completion.chunk", choices=[{"index": 0, "delta": delta, "finish_reason": reason}]
-        )
+        return self._body("chat.completion.chunk", choices=[{"index": 0, "delta": delta, "finish_reason": reason}])
 
     def _body(self, kind: str, **fields: object) -> Json:
         return {

@@ -148,6 +148,4 @@ def only(request: Json, known: Iterable[str]) -> None:
 
 def blocks_of(content: Any) -> list[Json]:
     """A message's content, which may be absent or a bare string, as a list of blocks."""
-    return (
-        [{"type": "text", "text": content}] if content and isinstance(content, str) else list(content or ())
-    )
+    return [{"type": "text", "text": content}] if content and isinstance(content, str) else list(content or ())

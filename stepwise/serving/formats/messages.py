@@ -61,9 +61,7 @@ class MessagesWriter(Writer):
         return [{"type": "message_start", "message": self.whole() | {"stop_reason": None}}]
 
     def opened(self, place: int) -> Iterable[Json]:
-        return [
-            {"type": "content_block_start", "index": place, "content_block": self._block(self.blocks[place])}
-        ]
+        return [{"type": "content_block_start", "index": place, "content_block": self._block(self.blocks[place])}]
 
     def grown(self, place: int, piece: str) -> Json:
         if isinstance(self.blocks[place], Text):
@@ -81,9 +79,7 @@ class MessagesWriter(Writer):
 
     def whole(self) -> Json:
         message = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
-        return (
-            message | {"content": list(map(self._block, self.blocks)), "usage": self._usage()} | self._stop()
-        )
+        return message | {"content": list(map(self._block, self.blocks)), "usage": self._usage()} | self._stop()
 
     def _block(self, block: Text | ToolCall) -> Json:
         if isinstance(block, Text):

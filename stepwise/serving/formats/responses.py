@@ -49,9 +49,7 @@ def _append(messages: list[Json], item: Json) -> None:
     match item.get("type", "message"):
         case "message":
             role = "system" if item["role"] == "developer" else item["role"]
-            messages.append(
-                {"role": role, "content": content_of(list(map(_part, blocks_of(item["content"]))))}
-            )
+            messages.append({"role": role, "content": content_of(list(map(_part, blocks_of(item["content"]))))})
         case "function_call":
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""})
@@ -84,9 +82,7 @@ class ResponsesWriter(Writer):
         return event(payload | {"sequence_number": next(self._numbers)})
 
     def begin(self) -> Iterable[Json]:
-        return [
-            {"type": "response.created", "response": self.whole() | {"status": "in_progress", "usage": None}}
-        ]
+        return [{"type": "response.created", "response": self.whole() | {"status": "in_progress", "usage": None}}]
 
     def opened(self, place: int) -> Iterable[Json]:
         item = self._item(place) | {"status": "in_progress"}
@@ -104,16 +100,12 @@ class ResponsesWriter(Writer):
     def closed(self, place: int) -> Iterable[Json]:
         if isinstance(block := self.blocks[place], Text):
             yield self._event("output_text.done", place, content_index=0, text=block.text, logprobs=[])
-            yield self._event(
-                "content_part.done", place, content_index=0, part=self._item(place)["content"][0]
-            )
+            yield self._event("content_part.done", place, content_index=0, part=self._item(place)["content"][0])
         else:
             if not block.arguments:
                 block.arguments = "{}"
                 yield self.grown(place, block.arguments)
-            yield self._event(
-                "function_call_arguments.done", place, name=block.name, arguments=block.arguments
-            )
+            yield self._event("function_call_arguments.done", place, name=block.name, arguments=block.arguments)
         yield self._event("output_item.done", place, item=self._item(place))
 
     def finish(self) -> Iterable[Json]:

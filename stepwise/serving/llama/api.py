@@ -67,9 +67,7 @@ class Api:
         body = {name: value for name, value in request.items() if name not in _LIMITS}
         body |= {"max_tokens": 1, "stream": True, "id_slot": -1 if slot is None else slot}
         url = f"{self.root}/v1/chat/completions"
-        response = await fetch(
-            url, {**self.headers, **ONE_USE}, encode(body), self.timeout_s, local=self.local
-        )
+        response = await fetch(url, {**self.headers, **ONE_USE}, encode(body), self.timeout_s, local=self.local)
         payloads = Payloads(response)
         return Timings.find(payloads.feed(await read_all(response.body)) + payloads.feed(b""))
 
@@ -93,10 +91,7 @@ class Api:
             again = {"prompt": [*_PROBE, _PROBE[0]], "id_slot": first["id_slot"]}
             if not (await self.need("/completion", once | again))["timings"]["cache_n"]:
                 return None, token_ms
-        odds = [
-            (top["id"], round(top["logprob"], 4))
-            for top in first["completion_probabilities"][0]["top_logprobs"]
-        ]
+        odds = [(top["id"], round(top["logprob"], 4)) for top in first["completion_probabilities"][0]["top_logprobs"]]
         meta = (await self.need("/v1/models"))["data"][0]["meta"]
         file = _file_version(props["model_path"])
         return digest(odds, meta, props["build_info"], props["total_slots"], file), token_ms

@@ -69,9 +69,7 @@ class Engine:
         except ValueError as error:
             if "exceed context window" not in str(error):
                 raise
-            raise StepwiseError(
-                f"{error}. Shorten the prompt, or raise `context` for the endpoint."
-            ) from error
+            raise StepwiseError(f"{error}. Shorten the prompt, or raise `context` for the endpoint.") from error
         self._end.reason = reader.end.reason if reader.end else "stop"
         yield self._end
 
@@ -108,9 +106,7 @@ class Engine:
         size = self._binding.llama_state_seq_get_size(self._model.ctx, 0)
         if size > self._keep_bytes:
             return
-        self._kept = [
-            kept for kept in self._kept if len(kept.tokens) - agreeing(tokens, kept.tokens) >= WORTH_KEEPING
-        ]
+        self._kept = [kept for kept in self._kept if len(kept.tokens) - agreeing(tokens, kept.tokens) >= WORTH_KEEPING]
         while size + sum(len(kept.state) for kept in self._kept) > self._keep_bytes:
             self._kept.pop(0)
         state = (ctypes.c_uint8 * size)()

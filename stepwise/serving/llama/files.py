@@ -41,9 +41,7 @@ class Files:
         if (rows := await self._store.aget(self._key)) is not None:
             used = {file.number: file.used for file in self._files.values()}
             self._files = {
-                number: File(
-                    number, Prompt.from_json(parts), disk_bytes, save_ms, max(at, used.get(number, 0))
-                )
+                number: File(number, Prompt.from_json(parts), disk_bytes, save_ms, max(at, used.get(number, 0)))
                 for number, parts, disk_bytes, save_ms, at in rows
             }
 
@@ -57,9 +55,7 @@ class Files:
         """The bytes and milliseconds that saving would take. A slow save is noise, so the quickest counts."""
         files = self._files.values()
         disk_bytes = max((file.disk_bytes / file.prompt.size for file in files), default=0)
-        return prompt.size * disk_bytes, prompt.size * min(
-            (f.save_ms / f.prompt.size for f in files), default=0
-        )
+        return prompt.size * disk_bytes, prompt.size * min((f.save_ms / f.prompt.size for f in files), default=0)
 
     async def restore(self, api: Api, file: File, slot: int) -> bool:
         file.used = time.time()
@@ -106,9 +102,7 @@ class Files:
     async def _record(self, changes: dict[int, File | None]) -> None:
         self._files = {number: file for number, file in (self._files | changes).items() if file}
         used = {file.number: file.used for file in self._files.values()}
-        added = [
-            [f.number, f.prompt.to_json(), f.disk_bytes, f.save_ms, f.used] for f in changes.values() if f
-        ]
+        added = [[f.number, f.prompt.to_json(), f.disk_bytes, f.save_ms, f.used] for f in changes.values() if f]
 
         def change(rows: list[Any] | None) -> list[Any]:
             kept = [row for row in rows or () if row[0] not in changes]

@@ -94,9 +94,7 @@ class InProcess:
         if not answer.wanted:
             return
         try:
-            self._engine = self._engine or Engine(
-                endpoint.path, endpoint.context, endpoint.threads, self._keep_bytes
-            )
+            self._engine = self._engine or Engine(endpoint.path, endpoint.context, endpoint.threads, self._keep_bytes)
             for event in self._engine.answer(arguments, line.served):
                 coming.set_result(link := _Link(event))
                 coming = link.next
@@ -112,9 +110,7 @@ def _arguments(request: Json) -> Json:
     if request.get("n") not in (None, 1):
         raise Untranslatable("the field 'n'")
     arguments = (
-        pick(request, *_PASSED)
-        | pick(request, "max_tokens")
-        | pick(request, max_tokens="max_completion_tokens")
+        pick(request, *_PASSED) | pick(request, "max_tokens") | pick(request, max_tokens="max_completion_tokens")
     )
     arguments["messages"] = list(map(_message, request["messages"]))
     match request.get("response_format"):

@@ -48,9 +48,7 @@ def reuse_flags(slots: int, context: int, folder: Path) -> list[str]:
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise StepwiseError(
-            f"{folder} cannot be made: {error.strerror}. Set STEPWISE_HOME elsewhere."
-        ) from error
+        raise StepwiseError(f"{folder} cannot be made: {error.strerror}. Set STEPWISE_HOME elsewhere.") from error
     return ["-np", str(slots), "-c", str(slots * context), "--slot-save-path", str(folder), "--swa-full"]
 
 
@@ -116,9 +114,7 @@ class Supervisor:
             self.stop()
             crashes.append(time.monotonic())
             if len(crashes) == MOST_CRASHES and crashes[-1] - crashes[0] < CRASH_WINDOW_S:
-                raise StepwiseError(
-                    f"llama-server ended {MOST_CRASHES} times in a minute. {self._diagnosis()}"
-                )
+                raise StepwiseError(f"llama-server ended {MOST_CRASHES} times in a minute. {self._diagnosis()}")
             crashed()
             self.start()
 
@@ -141,7 +137,5 @@ class Supervisor:
         if re.search(r"corrupted or incomplete|failed to read|gguf_init", "\n".join(errors)):
             return f"{str(self._model)!r} is damaged or incomplete. {DAMAGED} {said}"
         if re.search(r"out of memory|failed to allocate", "\n".join(errors)):
-            return (
-                f"The model does not fit in memory. Lower --context or --slots, or use a smaller one. {said}"
-            )
+            return f"The model does not fit in memory. Lower --context or --slots, or use a smaller one. {said}"
         return f"llama-server stopped. Check the flags, and that this build supports the model. {said}"

@@ -133,9 +133,7 @@ class Server:
             await self._save(lease.api, slot, evicted, SAVING_IF_EVICTED)
         if file and choice.restore:
             if await files.restore(lease.api, file, slot.number):
-                lease.notes.append(
-                    ("prefix.restored", True, "A saved prefix was restored into the slot.", None)
-                )
+                lease.notes.append(("prefix.restored", True, "A saved prefix was restored into the slot.", None))
             else:
                 lease.reach, cold = 0, lease.prompt.size
         await self._read_ahead(lease, slot, cold)
@@ -192,9 +190,7 @@ class Server:
             _, filed = files.best(lease.prompt)
             share = SAVING_IF_REPEATED if lease.repeated - filed >= WORTH_SAVING else SAVING
             slot.filing, slot.due = 0, math.inf
-            await self._save(
-                lease.api, slot, lease.prompt, math.inf if self._awaited(lease, slot, filed) else share
-            )
+            await self._save(lease.api, slot, lease.prompt, math.inf if self._awaited(lease, slot, filed) else share)
 
     async def _save(self, api: Api, slot: Slot, prompt: Prompt, share: float) -> None:
         if files := self._watch.files:

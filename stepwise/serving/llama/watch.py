@@ -62,9 +62,7 @@ class Watch:
     async def _look(self, api: Api) -> None:
         props = await api.need("/props")
         # The media marker is random for each run of the server, in builds that have one.
-        instance = digest(
-            api.root, *map(props.get, ("media_marker", "model_path", "build_info", "total_slots"))
-        )
+        instance = digest(api.root, *map(props.get, ("media_marker", "model_path", "build_info", "total_slots")))
         if instance != self._instance and not await api.can_save():
             return self.stand_back("The server cannot save slots, so it chooses them itself.", FLAGS_FIX)
         status, told = await api.ask("/slots")
