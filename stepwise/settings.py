@@ -58,7 +58,7 @@ class Settings(BaseSettings):
     max_calls_per_host: int = Field(32, ge=1)
     scout_budget_ms: float = Field(500, gt=0)
     waste_share: float = Field(0.25, ge=0, le=1)
-    waste_calls_per_run: int = Field(8, ge=0)
+    waste_calls_per_run: int = Field(16, ge=0)
     waste_tokens_per_run: int = Field(100_000, ge=0)
 
     home: Path = Field(default_factory=lambda: platformdirs.user_data_path("stepwise"))
@@ -101,6 +101,11 @@ class Settings(BaseSettings):
     def _anchor(cls, value: Path) -> Path:
         """A later change of folder must not move the store."""
         return value.expanduser().absolute()
+
+    @property
+    def declarations(self) -> tuple[tuple[str, ...], ...]:
+        """All that the settings say of the user's code."""
+        return self.gates, self.read_only, self.harmless
 
     def stricter(self, other: Settings) -> Settings:
         """These settings, allowing only what `other` allows too."""

@@ -110,10 +110,10 @@ class Table:
             return entry, found is None
 
     def holds_reads(self) -> bool:
-        """Whether an early read is waiting that a step with no verdict would spoil."""
+        """Whether a read is waiting to be taken that a step with no verdict would spoil."""
         with self.lock:
             entries = [entry for entries in self.entries.values() for entry in entries]
-        return any(e.request.spoilt_by and self.fresh(e) and e.early and not e.takers for e in entries)
+        return any(e.request.spoilt_by and self.fresh(e) and (e.request.shared or not e.takers) for e in entries)
 
     def unjoined(self) -> list[Entry]:
         """The early calls in flight that the real run has not asked for yet."""

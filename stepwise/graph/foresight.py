@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from stepwise.graph import walking
-from stepwise.graph.marker import QUICK_READING
+from stepwise.graph.marker import LONG_READING, LONGEST_WAIT
 from stepwise.graph.outlook import Outlook, due, waits_of, waits_of_step
 from stepwise.graph.parts import Part
 from stepwise.graph.reading import Enough, RunReader
@@ -56,7 +56,7 @@ class Foresight:
     def note_cost(self, step: Any, fuel: int, found: Findings) -> None:
         record = self.run.scouting.record
         record.storing.update([id(step)] * found.stores)
-        record.guessable.update([id(step)] * (found.guessable and fuel > QUICK_READING))
+        record.guessable.update([id(step)] * (found.guessable and fuel > LONG_READING))
         record.fuel[id(step)] = max(fuel, record.fuel.get(id(step), 0))
 
     def leaves_to_guessing(self, step: Any) -> bool:
@@ -78,7 +78,7 @@ class Foresight:
         fresh = False
         while True:
             r = self.reader(level, deadline)
-            r.remembered_only = remembered_only
+            r.remembered_only, r.fuel_to_wait_for = remembered_only, LONGEST_WAIT
             outlook = self.outlook_of(r, walking.live(r, level).judge)
             steps = [step for step in level.steps.values() if step.verdict and not step.finished]
             waits = [

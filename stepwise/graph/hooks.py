@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import threading
 from collections.abc import Callable
@@ -137,8 +138,8 @@ def _atask(original: Any) -> Any:
     async def run_with_retry(task: Any, *args: Any, **kwargs: Any) -> Any:
         if (level := _level_of(task)) is None:
             return await original(task, *args, **kwargs)
-        if level.looking:
-            await ASYNC.wait(level.looking)
+        if level.looking and not level.looking.done():
+            await asyncio.shield(level.looking)
         with level.step_for(task) as ready:
             return await original(ready, *args, **kwargs)
 

@@ -9,7 +9,6 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Hashable
-from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
 
@@ -66,7 +65,7 @@ class Level:
         is_async: bool,
     ):
         self.run, self.settings, self.scope, self.parent, self.is_async = run, settings, scope, parent, is_async
-        self.loop = weakref.proxy(loop)  # LangGraph frees a loop by counting references, and a run has cycles
+        self._loop = weakref.ref(loop)  # LangGraph frees a loop by counting references, and a run has cycles
         self.span = here.span if here else None
         self.aside = bool(here and here.aside)
         self.path: tuple[Hashable, ...] = (parent.uid, len(parent.children)) if parent else ()
@@ -82,11 +81,15 @@ class Level:
         self.ticked_ms = 0.0
         self.running = 0  # at 0 LangGraph may be changing the channels, so the scout keeps out
         self.impure = Effect.NONE
-        self.looking: Future[None] | None = None
+        self.looking: asyncio.Future[None] | None = None
         self.outcome: tuple[Any, BaseException | None] | None = None
         if parent:
             parent.children.append(self)
             parent.moved_on()
+
+    @property
+    def loop(self) -> Any:
+        return self._loop()
 
     @cached_property
     def signature(self) -> str:
@@ -120,7 +123,8 @@ class Level:
             return  # it only copies the input, so there is nothing to read until the next tick
         reading = run.scouting.glance(self, first)
         if reading and self.is_async:
-            self.looking = in_thread(reading)  # it opens files, which a loop must not
+            # It opens files, which a loop must not. One future for all, so that the tasks still start together.
+            self.looking = asyncio.wrap_future(in_thread(reading))
         elif reading:
             reading()
 

@@ -11,7 +11,9 @@ from stepwise.settings import Settings
 FRUITLESS_RUNS = 2
 FRUITLESS_RUNS_WHILE_LEARNING = 8
 LOOK_AGAIN_EVERY = 20
-QUICK_READING = 200  # statements and calls, or some 5 ms
+QUICK_READING = 60  # statements and calls, or some 3 ms
+LONG_READING = 200
+LONGEST_WAIT = 1500  # the real run never waits for more than this
 MAX_STEPS = 2048
 
 
@@ -46,7 +48,7 @@ class Record:
     def worth_waiting_for(self, bound: Any) -> bool:
         """Whether the real run should hold still while this step is read. One that stores cannot be read beside it."""
         if id(bound) in self.fuel:
-            return id(bound) in self.storing or self.fuel[id(bound)] < QUICK_READING
+            return self.fuel[id(bound)] < (LONGEST_WAIT if id(bound) in self.storing else QUICK_READING)
         function = getattr(bound, "func", None) or getattr(bound, "afunc", None)
         return not is_framework(getattr(function, "__module__", None) or type(bound).__module__)
 

@@ -83,7 +83,7 @@ def _run_one(r: Reader, node: Any, call: Any, state: Any, mode: Mode) -> Any:
     if type(call) is not Unknown or call.options:
         return _dispatch(r, node, call, state, mode)
     # Which tool it is for is not known. What any of them may do is read once, and remembered.
-    known, key = _surveys.setdefault(node, {}), (mode, r.settings)
+    known, key = _surveys.setdefault(node, {}), (mode, r.settings.declarations)
     if key not in known:
         with r.once():
             known[key] = _survey(r, node, mode)

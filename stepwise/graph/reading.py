@@ -8,6 +8,7 @@ the real variables. A real call that the reading cannot account for holds everyt
 from __future__ import annotations
 
 import inspect
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -41,7 +42,7 @@ class Enough(OverBudget):
 
 
 class Unread(BaseException):
-    """No remembered reading of a running step holds, and a new one was not asked for."""
+    """No remembered reading of a running step holds, and the real run is not going to wait for a new one."""
 
 
 class Overtaken(BaseException):
@@ -60,6 +61,7 @@ class RunReader(Reader):
         self.limit: int | None = None
         self.stored: Any = None  # the last part read that stores into shared objects
         self.wants_guesses = self.fresh = self.remembered_only = False
+        self.fuel_to_wait_for = math.inf
         self.moves: int | None = None  # where the real run was when a reading beside it began
         self.last_step: tuple[str, Any] = "", None
         # The task being read.
@@ -75,6 +77,8 @@ class RunReader(Reader):
         return self.site_of(getattr(bound, "func", None) or getattr(bound, "afunc", None))
 
     def pause(self) -> None:
+        if self.fuel > self.fuel_to_wait_for:
+            raise Unread
         if self.moves is not None:
             time.sleep(0)  # the real run and the calls in flight get the GIL first
             if self.foresight.run.scouting.waiting:

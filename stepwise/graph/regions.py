@@ -108,7 +108,7 @@ def _successors(walk: Walk, name: str) -> set[str]:
 
 def _survey(walk: Walk, name: str, *, sent: bool) -> Survey:
     heard_by = tuple(map(type, walk.r.context["config"]["callbacks"].handlers))
-    known, key = _surveys.setdefault(walk.nodes[name], {}), (sent, walk.is_async, walk.settings, heard_by)
+    known, key = _surveys.setdefault(walk.nodes[name], {}), (sent, walk.is_async, walk.settings.declarations, heard_by)
     if key not in known:
         with walk.r.once():
             known[key] = _read(walk, name, sent)

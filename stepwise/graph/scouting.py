@@ -12,6 +12,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -104,29 +105,32 @@ class Scouting:
         """Judge a loop's running steps by remembered readings. Gives the reading to wait for, if one is needed."""
         self._real_run_waits.clear()
         self.run.table.arrivals += 1
-        try:
+        with suppress(Unread):
             if not self._lock.locked():
                 self._look(level, cause, remembered_only=True)
                 return None
-        except Unread:
-            pass
         steps = [step for step in level.steps.values() if not step.finished]
         # Only a reading with all its answers shows which way the branches went.
-        unsure = self.record.runs % RELEARN_EVERY == RELEARN_EVERY - 1 or any(
-            f.unsure for s in steps for f in s.verdict or ()
-        )
-        if (
-            (self.learning and isinstance(cause, Entry) and unsure)
-            or self.run.table.holds_reads()
-            or any(self.record.worth_waiting_for(step.bound) for step in steps)
-        ):
-            return partial(self._look, level, cause, remembered_only=False)
-        for step in steps:  # nothing depends on the verdict yet, so the reading can go on beside the step
+        unsure = any(found.unsure for step in steps for found in step.verdict or ())
+        teaches = self.learning and isinstance(cause, Entry) and (unsure or (self.record.runs + 1) % RELEARN_EVERY == 0)
+        if teaches or self.run.table.holds_reads() or any(self.record.worth_waiting_for(step.bound) for step in steps):
+            return partial(self._look_afresh, level, cause)
+        self._race(level, cause)
+        return None
+
+    def _look_afresh(self, level: Level, cause: Step | Made | Entry) -> None:
+        try:
+            self._look(level, cause, remembered_only=False)
+        except Unread:
+            self._race(level, cause)
+
+    def _race(self, level: Level, cause: Step | Made | Entry) -> None:
+        """Let the steps run, and read them meanwhile. Until then they count as having every effect."""
+        for step in level.steps.values():
             step.raced = step.raced or step.verdict is None
         if any(map(runs_users_code, state_keys(level.loop.specs).values())):
             level.impure = Effect.WORLD
         self._owe(cause)
-        return None
 
     def _look(self, level: Level, cause: Step | Made | Entry, *, remembered_only: bool) -> None:
         self.waiting.append(cause)

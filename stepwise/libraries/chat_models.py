@@ -31,6 +31,7 @@ PROVIDERS = {
     "langchain_google_genai.ChatGoogleGenerativeAI": "gcp.gemini",
     "langchain_aws.ChatBedrockConverse": "aws.bedrock",
     "langchain_ollama.ChatOllama": "ollama",
+    "langchain_groq.ChatGroq": "groq",
 }
 LISTED = tuple(PROVIDERS)
 _STORED = (

@@ -30,6 +30,7 @@ _CLASSES = {
     "langchain_google_genai.chat_models": "ChatGoogleGenerativeAI",
     "langchain_aws.chat_models.bedrock_converse": "ChatBedrockConverse",
     "langchain_ollama.chat_models": "ChatOllama",
+    "langchain_groq.chat_models": "ChatGroq",
 }
 _NAMES = [name for module, classes in _CLASSES.items() for name in knowledge.under(module, classes)]
 

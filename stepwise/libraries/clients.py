@@ -118,7 +118,7 @@ for _http in ("httpx", "httpx2"):
         f"{_http}.AsyncClient": _http_client,
         f"{_http}.Timeout": repr,
     }
-for _sdk in ("openai", "anthropic"):
+for _sdk in ("openai", "anthropic", "groq"):
     REDUCERS[f"{_sdk}._base_client.BaseClient"] = _sdk_client
     REDUCERS |= {f"{_sdk}._resource.{kind}APIResource": lambda part: part._client for kind in ("Sync", "Async")}
     REDUCERS |= {f"{_sdk}.{name}": lambda value: None for name in ("NotGiven", "Omit")} | {f"{_sdk}.Timeout": repr}

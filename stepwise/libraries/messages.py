@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.output_parsers import BaseLLMOutputParser
 from langchain_core.outputs import ChatGeneration, Generation
 from langchain_core.prompt_values import PromptValue
 
@@ -13,7 +14,7 @@ from stepwise.libraries import clients, openings
 from stepwise.libraries.runnables import Mode, run, runnable
 from stepwise.scout import attributes, calling, containers, objects
 from stepwise.scout.kinds import DATA_CLASSES, DICTS, builds_plainly, is_instance, lookup, unknown_of
-from stepwise.scout.knowledge import add, knows, pure, under
+from stepwise.scout.knowledge import READ_SOURCE, add, knows, pure, under
 from stepwise.scout.known.output import shows
 from stepwise.scout.reader import Reader
 from stepwise.scout.source import is_framework
@@ -154,13 +155,11 @@ def _schemas(parser: Any) -> list[Any]:
 
 
 def _parser_method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    parser, name = args[0], function.__name__
-    if isinstance(function, type) or not is_framework(type(parser).__module__):
-        return (
-            calling.read_function(r, function, args, kwargs)
-            if not isinstance(function, type)
-            else objects.construct(r, function, args, kwargs)
-        )
+    parser, name = args[0] if args else None, function.__name__
+    if not isinstance(function, type) and "." not in function.__qualname__:
+        return r.native(function, args, kwargs)
+    if not is_instance(parser, BaseLLMOutputParser) or not is_framework(type(parser).__module__):
+        return READ_SOURCE
     if name == "get_format_instructions":
         return clients.build(r, function, args, kwargs)
     if not all(map(builds_plainly, _schemas(parser))):

@@ -11,7 +11,7 @@ from stepwise.calls.request import Effect, Request
 from stepwise.calls.waiting import ASYNC, SYNC
 from stepwise.libraries.http import wire
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import MISSING, Awaitable, Builtin, Context, Needs, Unknown
+from stepwise.scout.values import HARMLESS, MISSING, Awaitable, Builtin, Context, Needs, Unknown
 
 _STATUS = {"status_code": 200, "status": 200, "code": 200, "ok": True, "is_success": True, "is_error": False}
 
@@ -93,4 +93,5 @@ def write(r: Reader, method: Any) -> Any:
     name = method if type(method) is str else "request"
     inside = next((frame.function for frame in reversed(r.frames) if frame.users), None)
     fix = inside and f'stepwise.wrap(graph, read_only=["{inside}"])  # if it only reads'
-    return r.effect("effect", f"an HTTP {name.upper()} may change something", fix=fix)
+    r.effect("effect", f"an HTTP {name.upper()} may change something", fix=fix)
+    return Unknown(fields=HARMLESS)  # reading its reply changes nothing more
