@@ -88,7 +88,7 @@ async def _leave(io: Sync, original: Callable[[], Any], loop: Any, error: BaseEx
         return await io.call(original)  # it waits for the tasks that are still running
     finally:
         del _levels[id(loop.channels)]
-        await level.close(io, error)
+        await level.close(io, loop, error)
 
 
 def _exit(original: Any) -> Any:
@@ -111,7 +111,7 @@ def _tick(original: Any) -> Any:
     def tick(loop: Any, *args: Any, **kwargs: Any) -> Any:
         more = original(loop, *args, **kwargs)
         if more and (level := _levels.get(id(loop.channels))):
-            level.tick()
+            level.tick(loop)
         return more
 
     return tick

@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import hashlib
-import weakref
 import zlib
 from collections import Counter
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from langgraph._internal._constants import CONF, CONFIG_KEY_RESUMING, PUSH
 from langgraph.constants import START
@@ -52,6 +51,24 @@ def open_level(loop: Any, *, is_async: bool) -> Level | None:
     return level
 
 
+class Loop(NamedTuple):
+    """What we keep of LangGraph's loop. It frees the loop itself by counting references, so we hold none."""
+
+    nodes: dict[str, Any]
+    specs: dict[str, Any]
+    channels: dict[str, Any]
+    config: dict[str, Any]
+    cache: Any
+    interrupt_before: Any
+    interrupt_after: Any
+    step: int
+    stop: int
+
+    @classmethod
+    def of(cls, loop: Any) -> Loop:
+        return cls(*(getattr(loop, name) for name in cls._fields))
+
+
 class Level:
     def __init__(
         self,
@@ -65,7 +82,7 @@ class Level:
         is_async: bool,
     ):
         self.run, self.settings, self.scope, self.parent, self.is_async = run, settings, scope, parent, is_async
-        self._loop = weakref.ref(loop)  # LangGraph frees a loop by counting references, and a run has cycles
+        self.loop = Loop.of(loop)
         self.span = here.span if here else None
         self.aside = bool(here and here.aside)
         self.path: tuple[Hashable, ...] = (parent.uid, len(parent.children)) if parent else ()
@@ -87,26 +104,22 @@ class Level:
             parent.children.append(self)
             parent.moved_on()
 
-    @property
-    def loop(self) -> Any:
-        return self._loop()
-
     @cached_property
     def signature(self) -> str:
         return signature_of(self.nodes)
 
-    def tick(self) -> None:
+    def tick(self, loop: Any) -> None:
         """A superstep is about to run."""
         try:
-            self._tick()
+            self._tick(loop)
         except Exception as error:
             self.run.fault(error)
 
-    def _tick(self) -> None:
+    def _tick(self, loop: Any) -> None:
         run = self.run
         run.table.count(self.impure)  # reducers and validators ran between the supersteps
         self.impure, self.ticked_ms, self.looking = Effect.NONE, run.recorder.now(), None
-        tasks = self.loop.tasks
+        self.loop, tasks = Loop.of(loop), loop.tasks
         steps = {id: Step(self, task, self._uid(task)) for id, task in tasks.items()}
         with run.table.lock:
             run.table.arrivals += 1
@@ -146,14 +159,14 @@ class Level:
         if self.parent is None:
             self.run.stop()
 
-    async def close(self, io: Sync, error: BaseException | None) -> None:
-        if self.loop.status == "out_of_steps":
+    async def close(self, io: Sync, loop: Any, error: BaseException | None) -> None:
+        if loop.status == "out_of_steps":
             error = error or StepwiseError("GraphRecursionError")
-        self.outcome = self.loop.output, error
+        self.outcome = loop.output, error
         self.run.table.count(self.impure)
         self.steps = {}
         if self.parent is None:
-            await self.run.close(io, error, out_of_steps=self.loop.status == "out_of_steps")
+            await self.run.close(io, error, out_of_steps=loop.status == "out_of_steps")
         elif error and self.parent:
             self.parent.verdict = None
 

@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.globals import get_llm_cache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.language_models._utils import _normalize_messages
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.runnables import RunnableLambda
 
 from stepwise.calls.keys import Unkeyable
@@ -18,6 +18,7 @@ from stepwise.libraries import chat_models, clients, handlers, openings, runnabl
 from stepwise.libraries.messages import pending_message
 from stepwise.libraries.runnables import Mode, runnable
 from stepwise.scout import attributes, calling, containers, knowledge, objects
+from stepwise.scout.concrete import rebuilt
 from stepwise.scout.kinds import builds_plainly, name_of, unknown_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import Builtin, Needs, NotUnderstood, Pending, Unknown
@@ -96,7 +97,10 @@ def _complete(r: Reader, request: Request, model: Any, messages: Any, stop: Any,
         r.effect("unlisted", reason, fix=request.declined[2])
         return
     try:
-        key = request.key = chat_models.key_for(model, messages, stop, kwargs, request.streamed, tenant)
+        # Private copies, so that what is sent is what was keyed, whatever the real run changes meanwhile.
+        model, messages, kwargs = copy.copy(model), [_copied(message) for message in messages], _copied(kwargs)
+        stop = _copied(stop)
+        request.key = chat_models.key_for(model, messages, stop, kwargs, request.streamed, tenant)
     except Unkeyable as problem:
         r.effect("unlisted", f"{type(model).__name__} holds {problem}, which must not run early")
         return
@@ -106,12 +110,16 @@ def _complete(r: Reader, request: Request, model: Any, messages: Any, stop: Any,
     elif model.cache or (model.cache is None and get_llm_cache() is not None):
         request.declined = "cache", "the model's cache comes first", None
 
-    def prepare() -> Any:
-        twin, given = copy.copy(model), copy.deepcopy((messages, stop, kwargs))
-        same = chat_models.key_for(twin, *given, request.streamed, tenant) == key
-        return chat_models.sender(twin, *given, request) if same else None
+    request.prepare = lambda: chat_models.sender(model, messages, stop, kwargs, request)
 
-    request.prepare = prepare
+
+def _copied(value: Any) -> Any:
+    """A copy of the lists, dicts and messages in a request. It is several times quicker than `deepcopy`."""
+    if type(value) is dict:
+        return {key: _copied(part) for key, part in value.items()}
+    if type(value) is list:
+        return [_copied(part) for part in value]
+    return rebuilt(value, _copied(vars(value))) if issubclass(type(value), BaseMessage) else value
 
 
 def _read_through(r: Reader, model: Any, value: Any, stop: Any, kwargs: dict[str, Any]) -> Any:
