@@ -7,7 +7,7 @@ call with the longest chain behind it goes first, and room is kept for what the 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from langchain_core.runnables.config import var_child_runnable_config
 
@@ -101,7 +101,8 @@ class Launcher:
         if outlook.guessing:
             self.guesses.sent(call, entry)
         variables = call.variables.copy()
-        variables.run(var_child_runnable_config.set, self.run.root.loop.config | {"callbacks": None})
+        config: Any = self.run.root.loop.config | {"callbacks": None}
+        variables.run(var_child_runnable_config.set, config)
         start_early(Here(cast(Step, Early(self.run, call)), None), entry, send, variables)
 
     def close(self) -> None:

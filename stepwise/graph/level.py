@@ -22,6 +22,7 @@ from stepwise.calls.waiting import Sync, in_thread
 from stepwise.errors import StepwiseError
 from stepwise.graph.marker import Marked
 from stepwise.graph.run import Run
+from stepwise.graph.state import runs_users_code, state_keys
 from stepwise.graph.step import Step
 from stepwise.scopes import Scope
 from stepwise.settings import Settings
@@ -103,6 +104,10 @@ class Level:
         if parent:
             parent.children.append(self)
             parent.moved_on()
+
+    @cached_property
+    def has_users_reducers(self) -> bool:
+        return any(map(runs_users_code, state_keys(self.loop.specs).values()))
 
     @cached_property
     def signature(self) -> str:

@@ -25,7 +25,6 @@ from stepwise.graph.launching import Launcher
 from stepwise.graph.marker import Record
 from stepwise.graph.outlook import Outlook, due, waits_of_step
 from stepwise.graph.reading import Overtaken, Unread
-from stepwise.graph.state import runs_users_code, state_keys
 from stepwise.trace.model import Decision
 
 if TYPE_CHECKING:
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from stepwise.graph.step import Made, Step
 
 CALLS_PER_BUDGET = 10  # the budget is granted again for this many real calls
+HURRIED_TICKS = 8
 RELEARN_EVERY = 8  # runs
 HEAD_START_S = 0.004  # how long the real run may go on without waiting before the scout reads beside it
 
@@ -62,6 +62,7 @@ class Scouting:
         self._previews = self._previewed = 0
         self._spent_s = self.uncharged_s = 0.0
         self._idle_until = -2
+        self._hurried = 0  # supersteps in a row that took no time and made no call
         self._keys: set[bytes | None] = set()
         self._fruitful = False
 
@@ -76,13 +77,15 @@ class Scouting:
         """Whether to read at this tick."""
         if not self.awake and not self.off:
             self.awake = any(step.name not in self.record.calls for step in level.steps.values())
+        self._hurried = self._hurried + 1 if level.ticked_ms - self.looked_ms < HEAD_START_S * 1000 else 0
+        self.looked_ms = level.ticked_ms
         return self.awake and not (level is self.run.root and level.loop.step < self._idle_until)
 
     def arrived(self, made: Made, *, expected: bool) -> bool:
         """Note a real call, and say whether to read on from it."""
         request, step = made.request, made.step
         self.busy |= request is not step.whole
-        self._idle_until = -2
+        self._idle_until, self._hurried = -2, 0
         repeated = request.spoilt_by and request.key in self._keys
         self._keys.add(request.key if request.spoilt_by else None)
         self._fruitful |= not made.own
@@ -105,6 +108,9 @@ class Scouting:
         """Judge a loop's running steps by remembered readings. Gives the reading to wait for, if one is needed."""
         self._real_run_waits.clear()
         self.run.table.arrivals += 1
+        if self._hurried >= HURRIED_TICKS and not self.run.table.entries:
+            self._race(level, cause)
+            return None
         with suppress(Unread):
             if not self._lock.locked():
                 self._look(level, cause, remembered_only=True)
@@ -128,7 +134,7 @@ class Scouting:
         """Let the steps run, and read them meanwhile. Until then they count as having every effect."""
         for step in level.steps.values():
             step.raced = step.raced or step.verdict is None
-        if any(map(runs_users_code, state_keys(level.loop.specs).values())):
+        if level.has_users_reducers:
             level.impure = Effect.WORLD
         self._owe(cause)
 
@@ -181,13 +187,14 @@ class Scouting:
     # Reading
 
     def _serve(self) -> None:
-        while self._wake.wait() and not self.off:
+        while not self.off and self._wake.wait():
+            moves = self.run.table.arrivals
             self._real_run_waits.wait(HEAD_START_S)
             if self.waiting:
                 time.sleep(HEAD_START_S / 8)
-                continue
-            self._wake.clear()
-            self._guarded(self._read_ahead)
+            elif self._hurried < HURRIED_TICKS or moves == self.run.table.arrivals:
+                self._wake.clear()
+                self._guarded(self._read_ahead)
 
     def _guarded(self, work: Callable[[], bool]) -> bool:
         with self._lock:

@@ -103,7 +103,7 @@ class Walk:
             try:
                 writes = [write for result in self._superstep() for write in result.output.writes]
             except (Raised, Stop, OverBudget):
-                if level and any(map(state.runs_users_code, self.keys.values())):
+                if level and level.has_users_reducers:
                     level.impure = Effect.WORLD
                 raise
             own = [(k, v) for k, v in writes if k not in self.keys or state.runs_users_code(self.keys[k])]
