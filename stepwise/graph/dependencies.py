@@ -64,7 +64,8 @@ def why_not(call: Foreseen) -> Obstacle | None:
 
 def needed(call: Foreseen) -> Obstacle:
     steps = sorted({uid[0][1] for uid in call.needs})  # type: ignore[index]
-    return Obstacle("needs-answer", f"it needs an answer from {', '.join(steps)}", call.step, call.site)
+    sources = ", ".join(step for step in steps if step != call.step) or "an earlier call of this step"
+    return Obstacle("needs-answer", f"it needs an answer from {sources}", call.step, call.site)
 
 
 class Dependencies:
@@ -96,8 +97,8 @@ class Dependencies:
             if not outlook.guessing and call.behind and not call.made:
                 if obstacle:
                     self.obstacles.setdefault(obstacle[:4], obstacle)
-                elif call.needs:
-                    self.waiting.setdefault((call.step, call.site), call)
+                elif any(uid[0] != call.uid[0] for uid in call.needs):  # type: ignore[index]
+                    self.waiting.setdefault(call.step, call)
         if not outlook.guessing:
             self.obstacles.update(
                 (obstacle[:4], obstacle) for obstacle in outlook.obstacles if obstacle.code != "effect"

@@ -1,5 +1,8 @@
 """An early answer is taken only for the very same request."""
 
+import subprocess
+import sys
+
 import pytest
 from langchain_core.messages import HumanMessage
 
@@ -66,3 +69,21 @@ def test_two_retrievers_of_one_name_are_not_merged(same):
     one, other = Library(name="books"), Library(name="books", shelf="annex")
     graph = row(say("a"), lambda state: {"b": one.invoke("b why"), "c": other.invoke("b why")})
     assert same(graph, together="a b b").traffic.labels("read") == ["b", "b"]
+
+
+def test_another_process_gives_the_same_key():
+    """With fresh message ids, options in another order, and another hash seed."""
+    script = """
+import sys, uuid
+from langchain_core.messages import HumanMessage
+from langchain_openai import ChatOpenAI
+from stepwise.libraries.chat_models import key_for
+model = ChatOpenAI(model="m", api_key="k", base_url="http://127.0.0.1:9/v1")
+options = {name: 1 for name in sys.argv[1:]}
+print(key_for(model, [HumanMessage("hi", id=str(uuid.uuid4()))], None, options, False, None).hex())
+"""
+    keys = [
+        subprocess.check_output([sys.executable, "-c", script, *names])
+        for names in (["seed", "n"], ["n", "seed"], ["seed"])
+    ]
+    assert keys[0] == keys[1] != keys[2]

@@ -1,0 +1,66 @@
+import json
+
+APP = """
+import sqlite3
+from typing import TypedDict
+import stepwise
+from langchain_openai import ChatOpenAI
+from langgraph.graph import START, StateGraph
+
+llm = ChatOpenAI(model="m", api_key="none", base_url="http://127.0.0.1:9/v1")
+
+class State(TypedDict, total=False):
+    question: str
+    items: list[str]
+    a: str
+    b: list
+    c: str
+
+def save(text):
+    sqlite3.connect("notes.db").execute("create table notes (text)")
+
+def first(state):
+    return {"a": llm.invoke(state["question"]).content}
+
+def each(state):
+    return {"b": [llm.invoke(item).content for item in state["items"]]}
+
+def last(state):
+    save(state["a"])
+    return {"c": llm.invoke("again " + state["question"]).content}
+
+graph = StateGraph(State).add_sequence([first, each, last]).add_edge(START, "first").compile()
+"""
+
+
+def explained(command, tmp_path, source, *arguments):
+    (tmp_path / "app.py").write_text(source)
+    done = command("explain", "app:graph", *arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_it_names_the_obstacle_and_the_fix_works(command, tmp_path):
+    found = json.loads(explained(command, tmp_path, APP, "--json"))
+    assert found["depth"] == {"plain": 5, "on": 2, "speculate": 1}
+    (obstacle,) = found["decisions"]
+    assert (obstacle["code"], obstacle["step"]) == ("not-understood", "last")
+    assert obstacle["site"].endswith("app.py:18")
+    assert not (tmp_path / "notes.db").exists()
+
+    fixed = json.loads(explained(command, tmp_path, f"{APP}graph = {obstacle['fix']}\n", "--json"))
+    assert (fixed["depth"]["on"], fixed["decisions"]) == (1, [])
+
+
+def test_it_reads_the_input_that_is_given(command, tmp_path):
+    (tmp_path / "in.json").write_text(json.dumps({"question": "why", "items": list("abcdef")}))
+    text = explained(command, tmp_path, APP, "--input", "in.json")
+    assert "8 calls in a row become 2" in text
+    assert text.count("each: model call, early, at app.py:24") == 6
+
+
+def test_a_chain_gains_nothing(command, tmp_path):
+    chain = APP.replace('llm.invoke("again " + state["question"])', 'llm.invoke(state["a"])').replace(
+        "each, last", "last"
+    )
+    assert "Nothing runs early: 2 calls in a row" in explained(command, tmp_path, chain)
