@@ -12,12 +12,13 @@ from stepwise.calls.context import Arrival, Here
 from stepwise.calls.making import Making
 from stepwise.calls.request import Request
 from stepwise.calls.table import Entry
-from stepwise.calls.waiting import ASYNC, END, SYNC, Sync, finish
+from stepwise.calls.waiting import ASYNC, END, SYNC, Sync, blocks_a_loop, finish
 
 
 class Asking:
     def __init__(self, io: Sync, here: Here, request: Request, send: Callable[[], Any]) -> None:
         self.io, self.request, self.send, self.run = io, request, send, here.step.run
+        request.is_async = io.is_async
         self.span = spans.begin(here, request)
         self.here = here._replace(span=self.span)
         self.arrival: Arrival | None = None
@@ -42,7 +43,7 @@ class Asking:
     async def _make_room(self) -> None:
         """The scout keeps room for the real run. Where it misjudged, `max_concurrency` still holds."""
         limit, table = self.here.step.max_concurrency, self.run.table
-        while limit and len(table.flying) > limit and (ahead := table.unjoined()):
+        while limit and not blocks_a_loop(self.io) and len(table.flying) > limit and (ahead := table.unjoined()):
             began = self.run.recorder.now()
             await self.io.wait(ahead[0].done)
             self.span.queue_ms += self.run.recorder.now() - began

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, cast
 
 from stepwise.calls.asking import ask, ask_async
 from stepwise.calls.context import Here, active, at
-from stepwise.calls.keys import Identity, key_of, key_or_none
+from stepwise.calls.keys import Identity, exact_key, key_of, key_or_none
 from stepwise.calls.request import Effect, Request
 from stepwise.errors import StepwiseError
 from stepwise.settings import Settings
@@ -81,7 +81,7 @@ def _by_name(reading: tuple[str, ...], skipped: tuple[str, ...], names: tuple[st
 def request_for(kind: Kind, name: str, callee: Any, args: Any, kwargs: dict[str, Any], tenant: Any) -> Request:
     """A call of the user's read-only code. An argument that is not data counts by its identity."""
     given = {key: value for key, value in kwargs.items() if key not in PLUMBING}
-    parts = [key_or_none(value) or Identity(value) for value in (*args, *(given[key] for key in sorted(given)))]
+    parts = [exact_key(value) or Identity(value) for value in (*args, *(given[key] for key in sorted(given)))]
     request = Request(kind, name, key_of(Identity(callee), tenant, sorted(given), parts), Effect.MEMORY, shared=True)
     request.transparent, request.holds = True, (callee, args, given)
     request.describe = lambda value: {"input": repr((args, given)), "output": repr(value)}
@@ -134,6 +134,9 @@ def tapped(function: Any) -> Any:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function) or is_tap(function):
         return function  # a generator does its work later, in its caller's loop
     tap = functools.wraps(function)(awaiting if inspect.iscoroutinefunction(function) else plain)
+    for name in ("cache_clear", "cache_info", "cache_parameters"):
+        if hasattr(function, name):
+            setattr(tap, name, getattr(function, name))
     return tap
 
 

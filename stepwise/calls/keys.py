@@ -45,9 +45,17 @@ def key_or_none(*parts: Any) -> bytes | None:
         return None
 
 
+def exact_key(*parts: Any) -> bytes | None:
+    """For the user's code, which can see the order of a dict and the id of a message."""
+    try:
+        return hashlib.blake2b(ascii(_Freezer(exact=True).freeze(parts, 0)).encode(), digest_size=20).digest()
+    except Unkeyable:
+        return None
+
+
 class _Freezer:
-    def __init__(self) -> None:
-        self.items = 0
+    def __init__(self, *, exact: bool = False) -> None:
+        self.items, self.exact = 0, exact
 
     def freeze(self, value: Any, depth: int, *, ordered: bool = False) -> Any:
         cls = type(value)
@@ -68,10 +76,11 @@ class _Freezer:
                 )
                 for k, v in value.items()
             ]
-            return dict(pairs if ordered else sorted(pairs, key=itemgetter(0)))
+            return dict(pairs if ordered or self.exact else sorted(pairs, key=itemgetter(0)))
         if cls is set or cls is frozenset:
             return "set", sorted(repr(self.freeze(item, depth)) for item in value)
-        return cls.__module__, cls.__qualname__, self.freeze(_reduce(value, cls), depth)
+        message = self.exact and issubclass(cls, BaseModel) and "response_metadata" in vars(value)
+        return cls.__module__, cls.__qualname__, self.freeze(vars(value) if message else _reduce(value, cls), depth)
 
 
 def _reduce(value: Any, cls: type) -> Any:

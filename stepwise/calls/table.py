@@ -6,6 +6,7 @@ gives three samples. A read is taken only if no effect was counted since it bega
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from collections.abc import Callable, Container
 from concurrent.futures import Future
@@ -101,19 +102,22 @@ class Table:
         self.flying.add(entry)
         return entry
 
-    def take(self, request: Request, now: float, wanted: Entry | None) -> tuple[Entry, bool]:
+    def take(self, request: Request, now: float, wanted: Entry | None, *, locked: bool = False) -> tuple[Entry, bool]:
         """An entry for the real run, and whether the call is the taker's to make."""
         with self.lock:
             found = self.find(request, wanted=wanted)
+            if found and not found.ended:
+                on_loop = found.request.is_async and not request.is_async and asyncio._get_running_loop()
+                found = None if on_loop or (locked and found.early) else found
             entry = found or self.add(request, now, early=False)
             entry.takers += 1
             return entry, found is None
 
-    def holds_reads(self) -> bool:
-        """Whether a read is waiting to be taken that a step with no verdict would spoil."""
+    def fresh_reads(self) -> list[Entry]:
+        """The reads that someone could still take, and that a step with no verdict would spoil."""
         with self.lock:
             entries = [entry for entries in self.entries.values() for entry in entries]
-        return any(e.request.spoilt_by and self.fresh(e) and (e.request.shared or not e.takers) for e in entries)
+        return [e for e in entries if e.request.spoilt_by and self.fresh(e) and (e.request.shared or not e.takers)]
 
     def unjoined(self) -> list[Entry]:
         """The early calls in flight that the real run has not asked for yet."""

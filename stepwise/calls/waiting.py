@@ -69,6 +69,11 @@ class Async(Sync):
 SYNC, ASYNC = Sync(), Async()
 
 
+def blocks_a_loop(io: Sync) -> bool:
+    """A sync call inside an async step: while it waits, no async call on that loop moves."""
+    return not io.is_async and asyncio._get_running_loop() is not None
+
+
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from stepwise.scout.source import is_framework
 from stepwise.settings import Settings
 
 FRUITLESS_RUNS = 2
@@ -14,6 +13,7 @@ LOOK_AGAIN_EVERY = 20
 QUICK_READING = 60  # statements and calls, or some 3 ms
 LONG_READING = 200
 LONGEST_WAIT = 1500  # the real run never waits for more than this
+MAX_FUEL = 20_000  # and the scout never reads more of one step
 MAX_STEPS = 2048
 
 
@@ -44,13 +44,6 @@ class Record:
     def dormant(self, settings: Settings) -> bool:
         patience = FRUITLESS_RUNS_WHILE_LEARNING if settings.speculate else FRUITLESS_RUNS
         return self.fruitless >= patience and self.fruitless % LOOK_AGAIN_EVERY != 0
-
-    def worth_waiting_for(self, bound: Any) -> bool:
-        """Whether the real run should hold still while this step is read. One that stores cannot be read beside it."""
-        if id(bound) in self.fuel:
-            return self.fuel[id(bound)] < (LONGEST_WAIT if id(bound) in self.storing else QUICK_READING)
-        function = getattr(bound, "func", None) or getattr(bound, "afunc", None)
-        return not is_framework(getattr(function, "__module__", None) or type(bound).__module__)
 
     def note(self, calls: dict[str, int], *, fruitful: bool) -> None:
         if len(self.fuel) > MAX_STEPS:  # subgraphs that steps compile on each run

@@ -13,6 +13,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from stepwise.calls.request import Effect
+from stepwise.graph.marker import MAX_FUEL
 from stepwise.graph.reading import Enough, RunReader, Unread
 from stepwise.scout import calling
 from stepwise.scout.concrete import Settle, attributes_of
@@ -22,7 +23,6 @@ from stepwise.scout.kinds import CONTAINERS
 from stepwise.scout.values import MISSING, NOTHING, Needs, NotUnderstood, OverBudget, Raised, Unknown
 
 ROOT = "__root__"
-MAX_FUEL = 20_000  # statements and calls in one step
 _POSITION = ("unstarted", "untaken", "behind", "behind_beside", "hold", "busy", "blocks", "effects", "live")
 
 
@@ -213,6 +213,7 @@ def _read(
         "occurrences": type(r.occurrences)(),
         "path": (),
         "patience": 0,
+        "guarded": None,
         "site": None,
         "frames": [],
     }

@@ -11,7 +11,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest, ToolRuntime
 from langgraph.types import Command
 
 from stepwise.calls.request import Effect, Request
-from stepwise.graph.parts import MAX_FUEL
+from stepwise.graph.marker import MAX_FUEL
 from stepwise.graph.primitives import runtime_of
 from stepwise.libraries import runnables
 from stepwise.libraries.messages import pending_message

@@ -50,12 +50,12 @@ def runtime_of(r: Reader) -> Any:
     runtime = objects.blank(r, Runtime)
     for name, value in (fields | unknown).items():
         r.heap.write(r.box(runtime))[name] = value
-    r.found.shows = True
+    r.found.shows = r.found.personal = True
     return runtime
 
 
 def _config(r: Reader) -> Any:
-    r.found.shows = True
+    r.found.shows = r.found.personal = True
     if r.context.get("config") is None:
         raise Raised(RuntimeError("Called get_config outside of a runnable context"))
     return r.heap.new(dict(runnables.config_of(r)))
@@ -194,6 +194,9 @@ def walk_from_start(
     walk.after = kwargs.get("interrupt_after") or graph.interrupt_after_nodes
     walk.settings = r.settings.stricter(graph.channels.settings) if isinstance(graph.channels, Marked) else r.settings
     walk.context = {"config": config, "resuming": False}
+    asked = containers.find(r, config.get("configurable") or {}, "stepwise")
+    if asked is not MISSING and asked is not r.foresight.run.root.loop.config["configurable"].get("stepwise"):
+        walk.context["rescoped"] = True
     if kwargs.get("context") is not None:
         context = kwargs["context"]
         if (

@@ -17,17 +17,19 @@ from typing import TYPE_CHECKING, Any
 
 from langchain_core.messages import AIMessage
 
+from stepwise import scopes
 from stepwise.calls.declared import declaration, is_tap
 from stepwise.calls.request import Effect, Request
 from stepwise.calls.table import Entry, Table
 from stepwise.graph import history
+from stepwise.graph.marker import MAX_FUEL, QUICK_READING
 from stepwise.libraries import owned
 from stepwise.libraries.messages import pending_message
 from stepwise.scout import calling
 from stepwise.scout.findings import Foreseen, Hold, Obstacle, Site
 from stepwise.scout.known.surroundings import variables_of
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import MISSING, Awaitable, Needs, OverBudget, Raised
+from stepwise.scout.values import MISSING, Awaitable, Needs, OverBudget, Raised, Unknown
 from stepwise.settings import Settings
 
 if TYPE_CHECKING:
@@ -80,7 +82,9 @@ class RunReader(Reader):
         if self.fuel > self.fuel_to_wait_for:
             raise Unread
         if self.moves is not None:
-            time.sleep(0)  # the real run and the calls in flight get the GIL first
+            # The real run and the calls in flight get the GIL first, and for longer if this step is a long one.
+            long = self.fuel > self.fuel_limit - MAX_FUEL + QUICK_READING / 2
+            time.sleep(0.002 if long and time.perf_counter() < self.foresight.run.scouting.busy_until else 0)
             if self.foresight.run.scouting.waiting:
                 raise Overtaken
 
@@ -127,6 +131,13 @@ class RunReader(Reader):
         certain, path = not self.doubts, self.call_path()
         self.occurrences[path] += certain
         held = self.hold.against(request, guessing=self.foresight.guessing) or (None if certain else self.doubts[-1])
+        if not (held or self.guessing) and self.guarded is not None and self.risks > self.guarded:
+            pending_before = frozenset(call.uid for call in self.found.calls if call.answer is None)
+            held = self.doubt(Unknown(None, pending_before))._replace(reason="an exception may skip this call")
+            self.wants_guesses = self.found.guessable = True
+        root = self.foresight.run.root
+        if self.context.get("rescoped") or variables_of(self).get(scopes.current) != root.variables.get(scopes.current):
+            held = Obstacle("gate", "it is made under a scope of its own", self.step, self.site)
         call = Foreseen(
             (self.task, path, self.occurrences[path] if certain else -1), request, self.step, self.site,
             needs | self.doubted(), held, self.hold, self.found.gap, self.limits, self.concurrent, certain,
@@ -204,6 +215,7 @@ class RunReader(Reader):
         """The real run is at this point, so nothing read so far in its step stands in the way."""
         for exit in set(self.parked):
             self.unpark(exit)
+        self.guarded = None if self.guarded is None else self.risks
         if not self.found.loose:
             self.hold = Hold()
         if not self.concurrent:

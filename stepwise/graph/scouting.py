@@ -22,9 +22,10 @@ from stepwise.graph import history
 from stepwise.graph.dependencies import Dependencies
 from stepwise.graph.foresight import Foresight
 from stepwise.graph.launching import Launcher
-from stepwise.graph.marker import Record
+from stepwise.graph.marker import LONG_READING, LONGEST_WAIT, QUICK_READING, Record
 from stepwise.graph.outlook import Outlook, due, waits_of_step
 from stepwise.graph.reading import Overtaken, Unread
+from stepwise.scout.source import is_framework
 from stepwise.trace.model import Decision
 
 if TYPE_CHECKING:
@@ -34,8 +35,14 @@ if TYPE_CHECKING:
 
 CALLS_PER_BUDGET = 10  # the budget is granted again for this many real calls
 HURRIED_TICKS = 8
+SENDING_S = 0.007  # about how long a client takes to build and send a request
 RELEARN_EVERY = 8  # runs
 HEAD_START_S = 0.004  # how long the real run may go on without waiting before the scout reads beside it
+
+
+def is_users(bound: Any) -> bool:
+    function = getattr(bound, "func", None) or getattr(bound, "afunc", None)
+    return not is_framework(getattr(function, "__module__", None) or type(bound).__module__)
 
 
 class Scouting:
@@ -48,6 +55,7 @@ class Scouting:
         self.learning = settings.speculate or settings.mode == "observe"
         self.busy = False  # the real run has made a call or had an effect
         self.looked_ms = 0.0
+        self.busy_until = 0.0  # the real run probably wants the GIL until then
         self.waiting: list[Any] = []  # who waits for a reading of the running steps
         self.outlooks: list[Outlook] = []
         self.foresights = [first := Foresight(run), Foresight(run, first, guessing=True)]
@@ -78,7 +86,7 @@ class Scouting:
         if not self.awake and not self.off:
             self.awake = any(step.name not in self.record.calls for step in level.steps.values())
         self._hurried = self._hurried + 1 if level.ticked_ms - self.looked_ms < HEAD_START_S * 1000 else 0
-        self.looked_ms = level.ticked_ms
+        self.looked_ms, self.busy_until = level.ticked_ms, time.perf_counter() + SENDING_S
         return self.awake and not (level is self.run.root and level.loop.step < self._idle_until)
 
     def arrived(self, made: Made, *, expected: bool) -> bool:
@@ -86,6 +94,7 @@ class Scouting:
         request, step = made.request, made.step
         self.busy |= request is not step.whole
         self._idle_until, self._hurried = -2, 0
+        self.busy_until = time.perf_counter() + SENDING_S * made.own
         repeated = request.spoilt_by and request.key in self._keys
         self._keys.add(request.key if request.spoilt_by else None)
         self._fruitful |= not made.own
@@ -115,14 +124,27 @@ class Scouting:
             if not self._lock.locked():
                 self._look(level, cause, remembered_only=True)
                 return None
-        steps = [step for step in level.steps.values() if not step.finished]
-        # Only a reading with all its answers shows which way the branches went.
-        unsure = any(found.unsure for step in steps for found in step.verdict or ())
-        teaches = self.learning and isinstance(cause, Entry) and (unsure or (self.record.runs + 1) % RELEARN_EVERY == 0)
-        if teaches or self.run.table.holds_reads() or any(self.record.worth_waiting_for(step.bound) for step in steps):
+        if any(self._worth_waiting(step, cause) for step in level.steps.values() if not step.finished):
             return partial(self._look_afresh, level, cause)
         self._race(level, cause)
         return None
+
+    def _worth_waiting(self, step: Step, cause: Step | Made | Entry) -> bool:
+        """Whether the real run should hold still while this step is read."""
+        reads, fuel = self.run.table.fresh_reads(), self.record.fuel.get(id(step.bound))
+        if isinstance(cause, Entry) and step.verdict:
+            # Only a reading with all its answers shows which way the branches went.
+            unsure = any(found.unsure for found in step.verdict) or (self.record.runs + 1) % RELEARN_EVERY == 0
+            if self.learning and unsure:
+                return True
+            reads = reads if step.effects_before(None) else []
+        if any(not entry.takers for entry in reads):
+            return True
+        if fuel is None:
+            return is_users(step.bound)
+        if id(step.bound) in self.record.storing:  # it cannot be read while it changes what is being read
+            return fuel < LONGEST_WAIT
+        return fuel < (LONG_READING if reads and not self.learning else QUICK_READING)
 
     def _look_afresh(self, level: Level, cause: Step | Made | Entry) -> None:
         try:

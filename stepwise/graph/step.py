@@ -182,9 +182,14 @@ class Step:
         request.shared &= self.settings.merge and self.settings.mode == "on"
         with run.table.lock:
             call = None if again else owner._foreseen(request)
+            # The scout foresees a read-only call whole only where one answer can serve several callers.
+            request.shared &= not request.transparent or call is not None or again is not None
             if not (again or here.aside):
                 run.table.count(owner.effects_before(call))
-            made.entry, made.own = run.table.take(request, run.recorder.now(), call.entry if call else None)
+            # The user's code that runs early may be waiting for a lock that this caller holds.
+            locked = request.transparent and call is not None and any(not limit.calls for limit in call.limits)
+            wanted = call.entry if call else None
+            made.entry, made.own = run.table.take(request, run.recorder.now(), wanted, locked=locked)
             if call:
                 call.made, call.entry, made.uid, span.site = (
                     True,

@@ -30,7 +30,7 @@ def context_of(config: Any, heard_by: list[Any]) -> dict[str, Any]:
     """What the steps of a loop get from it, without LangGraph's own entries."""
     configurable = {k: v for k, v in config.get(CONF, {}).items() if not k.startswith(("__", "checkpoint_"))}
     view = {name: config[name] for name in ("recursion_limit", "max_concurrency") if config.get(name)}
-    view |= {"tags": [], "metadata": dict(config.get("metadata") or {}), "configurable": configurable}
+    view |= {"tags": Unknown(list), "metadata": dict(config.get("metadata") or {}), "configurable": configurable}
     return {
         "config": view | {"callbacks": handlers.Handlers(heard_by)},
         "runtime": config.get(CONF, {}).get(CONFIG_KEY_RUNTIME),

@@ -15,15 +15,15 @@ from typing import Any
 from langgraph._internal._runnable import RunnableCallable
 
 from stepwise.calls.asking import ask, ask_async
-from stepwise.calls.context import active
+from stepwise.calls.context import Abandon, active
 from stepwise.calls.declared import declaration
-from stepwise.calls.keys import Identity, key_or_none
+from stepwise.calls.keys import Identity, exact_key
 from stepwise.calls.request import Effect, Request
 from stepwise.graph.parts import ROOT, Part
 from stepwise.graph.reading import RunReader
 from stepwise.graph.shapes import EVERY_KEY, Output
 from stepwise.libraries import handlers, runnables
-from stepwise.scout.concrete import hollow
+from stepwise.scout.concrete import attributes_of, hollow
 from stepwise.scout.findings import Findings
 from stepwise.scout.heap import EVERYTHING
 from stepwise.scout.values import Needs, NotUnderstood, Pending, Raised, Unknown
@@ -55,7 +55,7 @@ def read(
         with r.using(trusted=True, muted=True, hold=r.hold, busy=r.busy):
             part = reading()
         heard = part.found.emits > 1 and handlers.listed(r, runnables.config_of(r)["callbacks"])
-        if not (heard or part.found.stores or part.found.peeks or bound.func_accepts or r.muted):
+        if not (heard or part.found.personal or part.found.stores or part.found.peeks or bound.func_accepts or r.muted):
             return _foresee(r, node, given, part, digest, found, busy=True)
         with r.using(trusted=True):
             part = reading()
@@ -102,12 +102,14 @@ def _foresee(
     except (Pending, NotUnderstood) as problem:
         needs = getattr(problem, "needs", needs)
     else:
-        keyed = partial(key_or_none, Identity(function), r.context.get("tenant"))
-        request.key = keyed(values)
+        keyed = partial(exact_key, Identity(function), r.context.get("tenant"))
+        request.key, request.holds = keyed(values), (keyed, tuple(values))
 
         def prepare() -> Any:
-            own = copy.deepcopy(values)
-            return partial(_run, function, own, node.mapper, request.is_async) if keyed(own) == request.key else None
+            copies: dict[int, Any] = {}
+            own = copy.deepcopy(values, copies)
+            run = partial(_run, function, own, node.mapper, request.is_async, {id(c): c for c in copies.values()})
+            return run if keyed(own) == request.key else None
 
         request.prepare = prepare
     with r.using(found=Findings(), site=r.site_of(function), path=(), occurrences=type(r.occurrences)(), busy=r.busy):
@@ -130,14 +132,23 @@ def _pending(value: Any, needs: Needs) -> Unknown:
     return Unknown(value.kind if unknown else type(value), needs, absent=unknown and value.absent)
 
 
-def _run(function: Any, values: dict[str, Any], mapper: Any, is_async: bool) -> Any:
+def _run(function: Any, values: dict[str, Any], mapper: Any, is_async: bool, copies: dict[int, Any]) -> Any:
     before = dict(values)
     state = values[ROOT] if ROOT in values else values if mapper is None else hollow(mapper.args[0], **values)
 
     def packed(result: Any) -> Any:
+        reached: dict[int, Any] = {}
+        copy.deepcopy(result := echoed(result), reached)
+        if reached.keys() & copies.keys():
+            raise Abandon  # it hands on part of its input, which must be the real one
+        return result
+
+    def echoed(result: Any) -> Any:
         if result is not state or ROOT in values:
             return result
         now = values if mapper is None else vars(state)
+        if before.keys() - now.keys():
+            raise Abandon
         return Echo({key: value for key, value in now.items() if key not in before or value is not before[key]})
 
     async def awaited() -> Any:
@@ -156,12 +167,18 @@ def taking(bound: Any, request: Request) -> Any:
             (operator.setitem if isinstance(state, dict) else setattr)(state, key, value)
         return state
 
+    def here_for(state: Any) -> Any:
+        """Nowhere, if the schema made other values of the state than those it is keyed by."""
+        keyed, names = request.holds
+        fields = {ROOT: state} if ROOT in names else state if isinstance(state, dict) else attributes_of(state) or {}
+        return active() if keyed({name: fields.get(name) for name in names}) == request.key else None
+
     def plain(state: Any) -> Any:
-        here, send = active(), partial(bound.func, state)
+        here, send = here_for(state), partial(bound.func, state)
         return unpacked(ask(here, request, send), state) if here else send()
 
     async def awaiting(state: Any) -> Any:
-        here, send = active(), partial(bound.afunc, state)
+        here, send = here_for(state), partial(bound.afunc, state)
         return unpacked(await ask_async(here, request, send), state) if here else await send()
 
     twin = copy.copy(bound)

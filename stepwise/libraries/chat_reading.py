@@ -105,7 +105,9 @@ def _complete(r: Reader, request: Request, model: Any, messages: Any, stop: Any,
         r.effect("unlisted", f"{type(model).__name__} holds {problem}, which must not run early")
         return
     request.tokens = sum(len(str(message.content)) for message in messages) // 4
-    if model.rate_limiter:
+    if any("response_metadata" in str(message.content) for message in messages):
+        request.declined = "varies", "the prompt holds the repr of a message, and so its id", "Use message.content."
+    elif model.rate_limiter:
         request.declined = "rate-limiter", "the model's rate limiter comes first", None
     elif model.cache or (model.cache is None and get_llm_cache() is not None):
         request.declined = "cache", "the model's cache comes first", None

@@ -11,9 +11,10 @@ from langchain_core.messages import HumanMessage
 from stepwise.calls.declared import declaration
 from stepwise.calls.request import Effect
 from stepwise.scout import calling, iteration, operators
+from stepwise.scout.concrete import attributes_of
 from stepwise.scout.findings import Findings, Hold, Obstacle
 from stepwise.scout.kinds import is_instance, lookup, name_of
-from stepwise.scout.knowledge import knows
+from stepwise.scout.knowledge import knows, under
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import Awaitable, Facade, Unknown
 
@@ -22,6 +23,7 @@ TRACERS = (
     "langchain_core.", "langgraph.", "langgraph_api.", "langsmith.", "langchain.agents.", "langfuse.", "openinference.",
     "opentelemetry.", "mlflow.", "langchain_community.callbacks.openai_info.",
 )  # fmt: skip
+_COUNTERS = ("UsageMetadataCallbackHandler", "OpenAICallbackHandler")
 _HOOKS = [name for name in dir(BaseCallbackHandler) if name.startswith("on_")]
 _BEFORE = ("on_chat_model_start", "on_llm_start", "on_chain_start", "on_retriever_start", "on_tool_start")
 
@@ -85,7 +87,11 @@ def stand_before(r: Reader, handlers: list[Any]) -> None:
 def _examine(outer: Reader, handler: Any) -> Verdict:
     cls = operators.kind_of(outer, handler) or object
     if (name_of(cls).startswith(TRACERS) and "Listeners" not in cls.__name__) or declaration(outer.settings, handler):
-        return Verdict(handler, Hold(), Effect.NONE, {})
+        # What it has recorded so far, such as the tokens used, is not known ahead.
+        fields = attributes_of(handler) if cls.__name__ in _COUNTERS else None
+        return Verdict(
+            handler, Hold(), Effect.NONE, {id(fields): (fields, dict.fromkeys(fields, Unknown()))} if fields else {}
+        )
     r = outer.aside()
     r.heap.widen, r.busy = True, True
     stops, site = type(handler) is Unknown, None
@@ -139,5 +145,7 @@ def _could_stop(r: Reader, handler: Any, name: str, method: Any) -> bool:
     return bool(vetoes or (name in _BEFORE and (changes or unread)))
 
 
-knows("langchain_core.callbacks.manager.dispatch_custom_event")(lambda r, *args, **kwargs: None)
-knows("langchain_core.callbacks.manager.adispatch_custom_event")(lambda r, *args, **kwargs: Awaitable(lambda: None))
+@knows(*under("langchain_core.callbacks.manager", "dispatch_custom_event adispatch_custom_event"))
+def _dispatch(r: Reader, *args: Any, **kwargs: Any) -> Unknown:
+    r.found.shows = r.found.personal = True
+    return Unknown()

@@ -16,7 +16,7 @@ from stepwise.libraries.patching import Plan
 from stepwise.scout import calling
 from stepwise.scout.concrete import attributes_of
 from stepwise.scout.findings import Findings
-from stepwise.scout.kinds import unknown_of
+from stepwise.scout.kinds import CONTAINERS, unknown_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.source import returns_nothing
 from stepwise.scout.values import HARMLESS, Awaitable, NotUnderstood, Pending, Unknown
@@ -92,12 +92,14 @@ def declared_call(
     read: Callable[[], Any],
     is_async: bool,
 ) -> Any:
-    """Skip harmless code. Foresee a read-only call whole, unless handlers must hear of what it does inside."""
+    """Skip harmless code. Foresee a read-only call whole, unless each caller must see what it does inside."""
     if declared == "harmless":
         r.found.slow = r.found.shows = r.behind = True
         return None if returns_nothing(callee[2]) else Unknown(fields=HARMLESS)
     r.peeked.clear()
-    if handlers.listed(r, runnables.config_of(r).get("callbacks")) and trial(r, read).emits:
+    inside = trial(r, read, (*args, *kwargs.values()))
+    heard = inside.emits and handlers.listed(r, runnables.config_of(r).get("callbacks"))
+    if heard or inside.personal or any(call.request.kind == "model" for call in inside.calls):
         with r.using(trusted=True):
             return read()
     if r.peeked:
@@ -135,10 +137,16 @@ def _is_scouts(r: Reader, value: Any) -> bool:
     return made and key_or_none(value) is None
 
 
-def trial(r: Reader, read: Callable[[], Any]) -> Findings:
+def trial(r: Reader, read: Callable[[], Any], arguments: tuple[Any, ...]) -> Findings:
     """What reading some declared code would find. Nothing of it is kept but the state keys that it reads."""
     start, found = r.heap.snapshot(), Findings()
     with r.using(found=found, trusted=True, muted=True, hold=r.hold, busy=r.busy, visits=r.visits.copy()):
         r.end_of(read)
+    holders = [
+        id(attributes_of(argument) or argument)
+        for argument in arguments
+        if type(argument) in CONTAINERS or key_or_none(argument)
+    ]
+    found.personal |= any(r.heap.overlay.get(at) is not start.overlay.get(at) for at in holders)
     r.heap.restore(start)
     return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import gc
 import inspect
 import types
 from collections.abc import Callable
@@ -20,7 +21,8 @@ from stepwise.scout import (
     statements,
 )
 from stepwise.scout.frames import Frame
-from stepwise.scout.kinds import is_instance, lookup
+from stepwise.scout.heap import same
+from stepwise.scout.kinds import SCALARS, is_instance, lookup
 from stepwise.scout.reader import Exit, Reader
 from stepwise.scout.source import Function, first_line, is_framework, is_generator, is_standard, node_of
 from stepwise.scout.values import (
@@ -149,9 +151,23 @@ def _rule(callee: Any, name: str) -> knowledge.Rule | None:
     return rule
 
 
+def _hit(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """What the cache holds for these arguments, seen without touching it."""
+    if kwargs or function.cache_parameters()["typed"] or any(type(a) not in SCALARS for a in args):
+        return MISSING
+    key = args[0] if len(args) == 1 and type(args[0]) in (str, int) else tuple(args)
+    held = gc.get_referents(function)
+    if function.cache_parameters()["maxsize"] is None:
+        return next(one for one in held if type(one) is dict).get(key, MISSING)
+    links = held[1 : 1 + 3 * function.cache_info().currsize]  # the key, the result and the class of each
+    return next((v for k, v in zip(links[::3], links[1::3], strict=False) if same(k, key)), MISSING)
+
+
 def _cached(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """We cannot see into the cache, so a call inside may never be made."""
-    calls = len(r.found.calls)
+    if (hit := _hit(function, args, kwargs)) is not MISSING:
+        return hit
+    calls, r.found.shows = len(r.found.calls), True
     with r.doubting(r.doubt(Unknown())._replace(code="cache", reason="it may be cached", fix=None)):
         result = call(r, function.__wrapped__, args, kwargs)
     if function.cache_info().currsize and len(r.found.calls) == calls and type(result) in (list, dict, set):

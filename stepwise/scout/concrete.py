@@ -142,7 +142,7 @@ class Walk:
         content = self.heap.read(value)
         if type(content) is Unknown:
             return self.unknown(content)
-        if not content:
+        if not content and cls is not defaultdict:
             return content
         self.size += len(content)
         check_size(self.size, MAX_ITEMS)
@@ -150,7 +150,7 @@ class Walk:
             pairs = content.copy()  # the real run may be changing it
             self.each([*pairs, content.default_factory] if cls is defaultdict else pairs, depth)
             if (after := self.each(pairs.values(), depth)) is None:
-                return content
+                return pairs if cls is defaultdict and self.checks_text else content  # a lookup would add a key
             dict.update(pairs, list(zip(pairs, after, strict=True)))
             return pairs
         if (after := self.each(list(content), depth)) is None:

@@ -102,6 +102,7 @@ class Findings:
     guessable: bool = False  # history says which way one of its undecided branches goes
     uses_ids: bool = False  # it looks at the id or metadata of something in its state, or hands that on
     unsure: bool = False  # history cannot say which way one of its undecided branches goes
+    personal: bool = False  # it prints, or uses the config or a context variable, so no other call can stand in for it
     forked: bool = False
     emits: int = 0  # how many things it runs that report to callbacks, itself included if it is a step
     unread: list[Foreseen] = field(default_factory=list)  # HTTP reads whose body is not used, so far

@@ -61,7 +61,8 @@ def try_(f: Frame, node: ast.Try) -> None:
 def _try_except(f: Frame, node: ast.Try) -> None:
     r = f.reader
     risks, calls, start = r.risks, len(r.found.calls), r.heap.snapshot()
-    end = r.end_of(partial(statements.run_block, f, node.body))
+    with r.using(guarded=risks if r.guarded is None and node.handlers and f.users else r.guarded):
+        end = r.end_of(partial(statements.run_block, f, node.body))
     if r.risks == risks or not node.handlers:
         return _finish(f, node, end)
     after = r.heap.snapshot()

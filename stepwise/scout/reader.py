@@ -30,7 +30,7 @@ from stepwise.scout.source import is_framework
 from stepwise.scout.values import MISSING, NOTHING, Needs, OverBudget, Raised, Unknown
 
 MAX_LAPS_TO_SETTLE = 5
-FUEL_BETWEEN_CHECKS = 40
+FUEL_BETWEEN_CHECKS = 20
 
 
 class Exit:
@@ -91,6 +91,7 @@ class Reader:
         self.site: Site | None = None
         self.path: tuple[int, ...] = ()
         self.risks = 0  # operations on unknown values that may raise
+        self.guarded: int | None = None  # how many there had been when the enclosing `try` began
         self.limits: tuple[Limit, ...] = ()
         self.concurrent = False
         self.on_error_path = False

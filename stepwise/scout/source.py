@@ -23,9 +23,10 @@ MAX_FUNCTIONS = 8192
 _nodes: dict[int, tuple[Function | None, CodeType]] = {}
 # Packages that an app is built on. A finding inside one is reported at the app's line that called it.
 FRAMEWORKS = (
-    "langchain", "langgraph", "langsmith", "stepwise", "pydantic", "openai", "anthropic", "groq", "httpx", "httpcore",
+    "langchain", "langgraph", "langsmith", "stepwise", "pydantic", "openai", "anthropic", "httpx", "httpcore",
     "requests", "urllib3", "aiohttp", "anyio", "tenacity", "tqdm", "rich", "loguru", "structlog", "dotenv",
     "opentelemetry", "backoff", "stamina", "langfuse", "click", "typing_extensions", "botocore",
+    "groq", "yaml",
 )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ the rest ──▶ traced, and counted as a write
 
 from __future__ import annotations
 
+import concurrent.futures
 import re
 import socket
 from collections.abc import Callable, Iterable
@@ -22,7 +23,7 @@ from stepwise.calls.asking import Asking
 from stepwise.calls.context import Abandon, Here, active, at, writing
 from stepwise.calls.keys import key_of
 from stepwise.calls.request import Effect, Request
-from stepwise.calls.waiting import Sync
+from stepwise.calls.waiting import Sync, blocks_a_loop
 from stepwise.libraries import clients, lasting
 from stepwise.trace.model import Decision
 
@@ -156,6 +157,9 @@ async def attempt(io: Sync, client: Client, wire: Wire, send: Callable[[], Any])
 async def _let_ours_finish(io: Sync, host: hosts.Host) -> None:
     host.repeating += 1
     try:
+        if blocks_a_loop(io):
+            concurrent.futures.wait(list(host.early), timeout=0.5)
+            return
         for done in list(host.early):
             await io.wait(done)
     finally:

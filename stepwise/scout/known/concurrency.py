@@ -37,11 +37,20 @@ class Future(Facade):
     def __init__(self, r: Reader, work: Any, owner: Any = None, calls: int | None = None) -> None:
         self.error: Raised | None = None
         self.value: Any = None
+        start, first = r.heap.snapshot(), len(r.found.calls)
         try:
             with r.beside(owner, calls):
                 self.value = work()
         except Raised as raised:
-            self.error = raised
+            self.error = raised.with_traceback(None)
+        self.calls = r.found.calls[first:]
+        # Work beside it may see its stores or not.
+        r.heap.merge([(None, start), (None, r.heap.snapshot())], frozenset(call.uid for call in self.calls))
+
+    def do_cancel(self, r: Reader, *args: Any) -> Unknown:
+        for call in self.calls:
+            call.held = call.held or r.doubt(Unknown())._replace(reason="its task may be cancelled", fix=None)
+        return Unknown(bool)
 
     def do_result(self, r: Reader, timeout: Any = None) -> Any:
         r.behind |= r.behind_beside

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from stepwise.scout import operators
-from stepwise.scout.knowledge import add, knows, under
+from stepwise.scout.knowledge import add, effects, knows, under
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import MISSING, Builtin, Context, NotUnderstood, Unknown
 
@@ -62,6 +62,12 @@ shows(
     "click.termui.secho",
 )
 displays("logging.getLogger", "logging.Logger.getChild", "loguru.*", "structlog.*", "rich.*", "tqdm.*")
+effects(
+    "tqdm.contrib.*",
+    "tqdm.asyncio.tqdm_asyncio.gather",
+    "tqdm.asyncio.tqdm_asyncio.as_completed",
+    reason="tqdm runs code here",
+)
 displays("opentelemetry.trace.*", "opentelemetry.sdk.trace.*", "langsmith.run_helpers.trace")
 knows("logging.Logger.isEnabledFor")(lambda r, logger, level: Unknown(bool))
 
@@ -74,6 +80,7 @@ def _stream(value: Any) -> None:
 @knows("builtins.print")
 def _print(r: Reader, *values: Any, file: Any = None, **options: Any) -> None:
     _stream(file)
+    r.found.personal = True
     _show(r, None, list(values), {})
 
 

@@ -8,8 +8,10 @@ import datetime
 import itertools
 import operator
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from stepwise.scout import attributes, calling, containers, iteration, objects, operators
@@ -76,7 +78,7 @@ def _ask_a_person(r: Reader, *args: Any) -> Any:
 
 
 def _substitute(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if not isinstance(args[1] if len(args) > 1 else None, Closure):
+    if type(args[1] if len(args) > 1 else None) not in (Closure, FunctionType):
         return r.native(function, args, kwargs, str)
     callback = args[1]
     if r.needs(args) or any(type(argument) is Unknown for argument in args):
@@ -139,6 +141,9 @@ class Digest:
     def hexdigest(self) -> str:
         return self.text
 
+    def update(self, more: bytes) -> None:
+        """Never run: the scout only notes that the text is no longer known."""
+
 
 add(
     lambda r, function, args, kwargs: r.native(
@@ -147,6 +152,24 @@ add(
     *under("_hashlib", "openssl_md5 openssl_sha1 openssl_sha256 openssl_sha512"),
 )
 pure(f"{__name__}.Digest.hexdigest", kind=str)
+knows(f"{__name__}.Digest.update")(
+    lambda r, digest, more: attributes.set_(r, digest, "text", Unknown(str, r.needs(more)))
+)
+pure("builtins.mappingproxy.*", *under("yaml", "dump safe_dump"))
+
+
+@knows("yaml.safe_load")
+def _load_yaml(r: Reader, source: Any) -> Any:
+    text = calling.method(r, source, "read") if isinstance(source, Context) else source
+    return r.native(sys.modules["yaml"].safe_load, [text], {})
+
+
+@knows("random.Random.shuffle")
+def _shuffle(r: Reader, generator: Any, sequence: Any) -> None:
+    if type(sequence) is not list:
+        raise NotUnderstood("shuffling this")
+    r.found.shows = True
+    containers.blur(r, sequence, None)
 
 
 # The date is stable for a run, and the time of day is not
@@ -167,6 +190,11 @@ def _now(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> A
     fields = {name: getattr(day, name) for name in ("year", "month", "day", "weekday", "isoweekday")}
     fields |= {"date": Builtin(lambda r: day), "strftime": Builtin(strftime), "__format__": Builtin(strftime)}
     return Unknown(datetime.datetime, fields=fields)
+
+
+@knows("time.strftime")
+def _strftime(r: Reader, pattern: Any, /) -> Any:
+    return calling.method(r, calling.call(r, datetime.datetime.now, [], {}), "strftime", pattern)
 
 
 add(_now, *under("datetime", "datetime.now datetime.utcnow datetime.today date.today"))

@@ -22,7 +22,7 @@ from stepwise.scout.values import (
     check_size,
 )
 
-pure("os.getenv")
+pure("os.getenv", "posix.listdir")
 
 
 @knows("os._Environ.__getitem__")
@@ -50,7 +50,7 @@ def variables_of(r: Reader) -> contextvars.Context:
 
 @knows("_contextvars.ContextVar.get")
 def _context_get(r: Reader, variable: contextvars.ContextVar[Any], /, *default: Any) -> Any:
-    r.found.shows = True
+    r.found.shows = r.found.personal = True
     return r.attempt(variables_of(r).copy().run, variable.get, *default)
 
 
