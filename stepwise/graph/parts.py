@@ -6,6 +6,7 @@ nothing before it has stored anything new. So a pass over many steps reads only 
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -158,7 +159,7 @@ def _read_within_limit(r: RunReader, *arguments: Any) -> Part:
     try:
         return _read_twice(r, *arguments)
     except OverBudget as problem:
-        if not isinstance(problem, Enough):
+        if not isinstance(problem, Enough) and time.thread_time() < r.deadline:
             r.foresight.too_long[r.task[:2]] = str(problem)
         raise
     finally:

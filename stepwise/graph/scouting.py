@@ -9,6 +9,7 @@ when the real run moves, has a budget of CPU time, and rests where there is noth
 
 from __future__ import annotations
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from stepwise.graph.run import Run
     from stepwise.graph.step import Made, Step
 
-CALLS_PER_BUDGET = 10  # the budget is granted again for this many real calls
+CALLS_PER_BUDGET = 10  # the budget is granted again for this many calls, real or early
 HURRIED_TICKS = 8
 SENDING_S = 0.007  # about how long a client takes to build and send a request
 RELEARN_EVERY = 8  # runs
@@ -221,6 +222,7 @@ class Scouting:
     def _guarded(self, work: Callable[[], bool]) -> bool:
         with self._lock:
             began, arrivals, result = time.thread_time(), self.run.table.arrivals, False
+            collections = gc.get_stats()[2]["collections"]
             try:
                 result = self.awake and work()
             except Overtaken:
@@ -229,7 +231,9 @@ class Scouting:
                 if arrivals == self.run.table.arrivals:  # else it read what the real run was changing
                     self.run.fault(error)
                 self._wake.set()
-            self._spent_s += time.thread_time() - began
+            self._spent_s += (spent := time.thread_time() - began)
+            # A full collection walks the whole app's heap, and only happened to start on this thread.
+            self.uncharged_s += spent * (collections != gc.get_stats()[2]["collections"])
             self.run.recorder.trace.scout_ms = self._spent_s * 1000
             if self.awake and self._deadline() <= time.thread_time():
                 self.give_up()
@@ -238,7 +242,7 @@ class Scouting:
         return result
 
     def _deadline(self) -> float:
-        grants = 1 + len(self.dependencies.made) / CALLS_PER_BUDGET
+        grants = 1 + (len(self.dependencies.made) + len(self.run.table.early)) / CALLS_PER_BUDGET
         return time.thread_time() + grants * self.settings.scout_budget_ms / 1000 - self._spent_s + self.uncharged_s
 
     def _read_running(self, level: Level, cause: Any, remembered_only: bool) -> bool:
