@@ -83,7 +83,7 @@ class RunReader(Reader):
             raise Unread
         if self.moves is not None:
             # The real run and the calls in flight get the GIL first, and for longer if this step is a long one.
-            long = self.fuel > self.fuel_limit - MAX_FUEL + QUICK_READING / 2
+            long = self.fuel > self.fuel_limit - MAX_FUEL + QUICK_READING
             time.sleep(0.002 if long and time.perf_counter() < self.foresight.run.scouting.busy_until else 0)
             if self.foresight.run.scouting.waiting:
                 raise Overtaken

@@ -20,10 +20,11 @@ from stepwise.scout import (
     objects,
     statements,
 )
+from stepwise.scout.branching import Exit
 from stepwise.scout.frames import Frame
 from stepwise.scout.heap import same
 from stepwise.scout.kinds import SCALARS, is_instance, lookup
-from stepwise.scout.reader import Exit, Reader
+from stepwise.scout.reader import Reader
 from stepwise.scout.source import Function, first_line, is_framework, is_generator, is_standard, node_of
 from stepwise.scout.values import (
     HARMLESS,

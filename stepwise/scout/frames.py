@@ -11,7 +11,8 @@ from stepwise.scout.heap import Variables
 from stepwise.scout.values import MISSING, NotUnderstood, Raised, Unknown
 
 if TYPE_CHECKING:
-    from stepwise.scout.reader import Exit, Reader
+    from stepwise.scout.branching import Exit
+    from stepwise.scout.reader import Reader
 
 
 class Live(NamedTuple):

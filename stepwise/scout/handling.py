@@ -12,9 +12,10 @@ from functools import partial
 from typing import Any
 
 from stepwise.scout import attributes, calling, expressions, operators, statements
+from stepwise.scout.branching import Jump
 from stepwise.scout.frames import Frame
 from stepwise.scout.kinds import is_instance
-from stepwise.scout.reader import Jump, Reader
+from stepwise.scout.reader import Reader
 from stepwise.scout.values import HARMLESS, MISSING, Facade, Lazy, NotUnderstood, Raised, Unknown
 
 

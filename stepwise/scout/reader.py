@@ -1,13 +1,4 @@
-"""The state of one pass of reading, and its control flow where a condition is unknown.
-
-An undecided branch runs every side and joins what they leave. A side that jumps (`return`, `break`,
-`continue`) is parked at the jump's `Exit`, and all that is read until that exit is in doubt:
-
-    if pending: ──▶ continue ─────────────┐ parked
-        │                                 │
-    model.invoke(...)   in doubt: held    │
-        └────────────── end of the lap ◀──┘ joined; certain again
-"""
+"""The state of one pass of reading: what it has found, what it may spend, and how it calls real code."""
 
 from __future__ import annotations
 
@@ -22,50 +13,22 @@ from types import CellType
 from typing import Any
 
 from stepwise.calls.request import Effect, Request
+from stepwise.scout.branching import Branching
 from stepwise.scout.concrete import Waits, Walk
-from stepwise.scout.findings import Findings, Hold, Limit, Obstacle, Site
+from stepwise.scout.findings import Hold, Limit, Obstacle, Site
 from stepwise.scout.frames import Frame, Live
-from stepwise.scout.heap import Heap, Snapshot, same
 from stepwise.scout.source import is_framework
 from stepwise.scout.values import MISSING, NOTHING, Needs, OverBudget, Raised, Unknown
 
-MAX_LAPS_TO_SETTLE = 5
 FUEL_BETWEEN_CHECKS = 20
 
 
-class Exit:
-    def __init__(self, reader: Reader) -> None:
-        self.cleanups = len(reader.cleanups)
-        self.parked: list[tuple[Any, Snapshot, Obstacle]] = []
-
-
-class Jump(BaseException):
-    def __init__(self, exit: Exit, value: Any = None) -> None:
-        self.exit = exit
-        self.value = value
-
-
-class _Using:
-    __slots__ = ("before", "state", "values")
-
-    def __init__(self, state: dict[str, Any], values: dict[str, Any]) -> None:
-        self.state, self.values = state, values
-
-    def __enter__(self) -> None:
-        state = self.state
-        self.before = {name: state[name] for name in self.values}
-        state.update(self.values)
-
-    def __exit__(self, *details: object) -> None:
-        self.state.update(self.before)
-
-
-class Reader:
+class Reader(Branching):
     """On its own it evaluates pure code. `graph` extends it with a run's calls, history and declarations."""
 
     def __init__(self, seconds: float = 1.0, settings: Any = None) -> None:
+        super().__init__()
         self.settings = settings
-        self.heap = Heap()
         self.deadline = time.thread_time() + seconds
         self.uncharged = 0.0
         self.peeked: set[Any] = set()  # not empty if the code looked at what a handler records
@@ -74,23 +37,14 @@ class Reader:
         self.fuel = self.next_check = 0  # statements and calls read
         self.fuel_limit = math.inf
         self.frames: list[Frame] = []
-        self.cleanups: list[Callable[[], Any]] = []
         self.handling: list[Any] = []  # the exceptions being handled
-        self.doubts: list[Obstacle] = []
-        self.hold = Hold()
         self.blocks = self.effects = 0
         self.behind = False  # the real run has something to wait for before this point
         self.behind_beside = False  # or will have, once it waits for the work that runs beside it
-        self.gathering: tuple[int, ...] = ()  # lists that loops fill and nothing reads until they end
         self.blind_stores = 0  # stores into values that are unknown
-        self.found = Findings()
-        self.step = ""
         self.home: str | None = None  # the package of the step being read
         self.lost: set[str] = set()  # other packages, in which something was not understood
-        self.parked: list[Exit] = []
-        self.site: Site | None = None
         self.path: tuple[int, ...] = ()
-        self.risks = 0  # operations on unknown values that may raise
         self.guarded: int | None = None  # how many there had been when the enclosing `try` began
         self.limits: tuple[Limit, ...] = ()
         self.concurrent = False
@@ -176,10 +130,6 @@ class Reader:
             self.effects += 1
             self.busy = True
         return Unknown(plain=self.trusted)
-
-    def doubted(self) -> Needs:
-        """The answers that decide whether the real run gets here."""
-        return NOTHING.union(*(doubt.needs for doubt in self.doubts))
 
     def count(self, effect: Effect) -> None:
         self.found.gap = max(self.found.gap, effect)
@@ -276,10 +226,6 @@ class Reader:
         except Exception as error:
             raise Raised(error.with_traceback(None)) from None
 
-    def using(self, **values: Any) -> _Using:
-        """Set these attributes for the length of a `with` block."""
-        return _Using(self.__dict__, values)
-
     @contextmanager
     def beside(self, owner: Hashable = None, calls: int | None = None) -> Iterator[None]:
         """One of several pieces of work that the real run does at once, at most `calls` at a time."""
@@ -290,7 +236,7 @@ class Reader:
             finally:
                 self.behind_beside |= self.behind
 
-    # Control flow
+    # History
 
     def place(self, frame: Frame, node: ast.AST) -> str:
         place = f"{frame.module}:{getattr(node, 'lineno', 0)}:{getattr(node, 'col_offset', 0)}"
@@ -300,124 +246,3 @@ class Reader:
     def decided(self, place: str, outcome: Any) -> None:
         if not self.doubts:
             self.found.outcomes.append((place, outcome))
-
-    def doubt(self, why: Unknown) -> Obstacle:
-        reason = "a branch here is not decided yet"
-        return Obstacle("undecided", reason, self.step, self.site, "stepwise.wrap(graph, speculate=True)", why.needs)
-
-    def fork(self, why: Unknown, sides: Sequence[Callable[[], Any]]) -> Any:
-        """Read every side, of which the real run takes one."""
-        doubt, start = self.doubt(why), self.heap.snapshot()
-        ends: list[tuple[Any, Snapshot]] = []
-        with self.doubting(doubt):
-            for side in sides:
-                self.heap.restore(start)
-                ends.append((self.end_of(side), self.heap.snapshot()))
-        return self.converge(ends, doubt)
-
-    @contextmanager
-    def doubting(self, doubt: Obstacle) -> Iterator[None]:
-        self.doubts.append(doubt)
-        try:
-            yield
-        finally:
-            self.doubts.remove(doubt)
-
-    def end_of(self, side: Callable[[], Any]) -> Any:
-        try:
-            return side()
-        except (Jump, Raised) as leaving:
-            return leaving.with_traceback(None)  # it would keep every frame above alive, the real run's too
-
-    def converge(self, ends: list[tuple[Any, Snapshot]], doubt: Obstacle) -> Any:
-        """Carry on from the paths that reach this point; park those that jump, and drop those that raise."""
-        onward = [end for end in ends if type(end[0]) not in (Jump, Raised)]
-        jumps = [end for end in ends if type(end[0]) is Jump]
-        errors = [end for end in ends if type(end[0]) is Raised]
-        leaving = None if onward else (jumps or errors).pop()
-        self.risks += len(errors)
-        self.found.forked = True
-        if any(error.deliberate for error, _ in errors):
-            self.hold = self.hold.plus(Hold(hard=doubt._replace(reason="it may raise, depending on a pending answer")))
-        for jump, snapshot in jumps:
-            self._park(jump, snapshot, doubt)
-        if leaving:
-            self.heap.restore(leaving[1])
-            raise leaving[0]
-        return self.heap.merge(onward, doubt.needs)
-
-    def _park(self, jump: Jump, snapshot: Snapshot, doubt: Obstacle) -> None:
-        self.doubts.append(doubt)
-        if cleanups := self.cleanups[jump.exit.cleanups :]:
-            self.heap.restore(snapshot)
-            with self.using(cleanups=[]):
-                for cleanup in reversed(cleanups):
-                    if type(end := self.end_of(cleanup)) is Jump and end.exit is jump.exit:
-                        jump = end
-            snapshot = self.heap.snapshot()
-        jump.exit.parked.append((jump.value, snapshot, doubt))
-        self.parked.append(jump.exit)
-
-    def only_parked(self) -> bool:
-        """Whether all that is in doubt is that the real run may have jumped out earlier."""
-        return len(self.doubts) == sum(len(exit.parked) for exit in set(self.parked))
-
-    def unpark(self, exit: Exit) -> list[tuple[Any, Snapshot, Obstacle]]:
-        parked, exit.parked = exit.parked, []
-        for _, _, doubt in parked:
-            self.doubts.remove(doubt)
-            self.parked.remove(exit)
-        return parked
-
-    def land(self, exit: Exit, body: Callable[..., Any], *args: Any) -> Any:
-        """Read `body`, and gather every path that jumps to `exit` or reaches its end."""
-        try:
-            end = body(*args)
-        except (Jump, Raised) as leaving:
-            leaving.__traceback__ = None
-            end = leaving.value if isinstance(leaving, Jump) and leaving.exit is exit else leaving
-            if end is leaving and not exit.parked:
-                raise
-        finally:
-            parked = self.unpark(exit) if exit.parked else None
-        if not parked:
-            return end
-        doubt = parked[0][2]._replace(needs=NOTHING.union(*(doubt.needs for _, _, doubt in parked)))
-        ends = [(value, snapshot) for value, snapshot, _ in parked]
-        return self.converge([*ends, (end, self.heap.snapshot())], doubt)
-
-    def each(self, value: Unknown, use: Callable[[Any], Any]) -> Any:
-        """Apply `use` to whichever of its options an unknown value turns out to be."""
-        return self.fork(value, [lambda option=option: use(option) for option in value.options])
-
-    def repeat(self, why: Unknown, lap: Callable[[], Any]) -> None:
-        """Read a loop that runs an unknown number of times, until another lap would teach nothing."""
-        widened, self.heap.widen = self.heap.widen, True
-        try:
-            for _ in range(MAX_LAPS_TO_SETTLE):
-                before = self.heap.snapshot()
-                self.fork(why, [lambda: None, lap])
-                changed = [(at, now) for at, now in self.heap.overlay.items() if now is not before.overlay.get(at)]
-                if all(at in self.gathering or self._settled(at, now, before) for at, now in changed):
-                    return
-            self.effect("not-understood", "a loop here keeps changing what it works on")
-        finally:
-            self.heap.widen = widened
-
-    def _settled(self, at: int, content: Any, before: Snapshot) -> bool:
-        if self.heap.born.get(at, -1) > before.epoch:
-            return True
-        old = before.overlay.get(at, self.heap.objects[at])
-        if isinstance(old, dict) and isinstance(content, dict):
-            fresh_names = type(old) is not dict
-            return all(_covered(old[k], v) if k in old else fresh_names for k, v in content.items())
-        return _covered(old, content)
-
-
-def _covered(old: Any, new: Any) -> bool:
-    """Whether a lap left this value as vague as it found it. Objects that each lap makes anew count as one."""
-    if type(old) is Unknown and type(new) is Unknown:
-        scalars = [type(o) in (str, int, bool, type(None)) for o in new.options]
-        grown = any(scalars) and len(new.options) != len(old.options)
-        return (old.kind, old.plain) == (new.kind, new.plain) and not grown and _covered(old.item, new.item)
-    return same(old, new)

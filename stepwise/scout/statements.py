@@ -20,9 +20,10 @@ from stepwise.scout import (
     matching,
     operators,
 )
+from stepwise.scout.branching import Exit, Jump
 from stepwise.scout.concrete import Waits
 from stepwise.scout.frames import Frame
-from stepwise.scout.reader import Exit, Jump, Reader
+from stepwise.scout.reader import Reader
 from stepwise.scout.values import MISSING, NOTHING, NotUnderstood, Raised, Unknown
 
 

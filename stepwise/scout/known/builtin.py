@@ -9,10 +9,11 @@ from functools import partial
 from typing import Any
 
 from stepwise.scout import attributes, calling, containers, iteration, objects, operators
+from stepwise.scout.branching import Exit, Jump
 from stepwise.scout.concrete import attributes_of
 from stepwise.scout.kinds import CONTAINERS
 from stepwise.scout.knowledge import add, knows, pure, under, varies
-from stepwise.scout.reader import Exit, Jump, Reader
+from stepwise.scout.reader import Reader
 from stepwise.scout.values import (
     MAX_TEXT,
     MISSING,
