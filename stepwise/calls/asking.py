@@ -68,10 +68,10 @@ class Asking:
                 return await self.making.call(self.send)
             await self._join(entry)
             if entry.usable:
-                return self._adapted(self.request.copy(entry.spare) if entry.request.shared else entry.value)
+                return await self._adapted(self.request.copy(entry.spare) if entry.request.shared else entry.value)
 
-    def _adapted(self, value: Any) -> Any:
-        return self.request.adapt(value) if self.request.adapt else value
+    async def _adapted(self, value: Any) -> Any:
+        return await self.io.call(self.request.adapt, value) if self.request.adapt else value
 
     async def _join(self, entry: Entry) -> None:
         entry.waiters += 1
@@ -105,7 +105,7 @@ class Asking:
                 self.arrival = None
             elif self.position < len(entry.items):
                 self.position += 1
-                return self._adapted(entry.items[self.position - 1])
+                return await self._adapted(entry.items[self.position - 1])
             elif not entry.done.done():
                 await self.io.wait(grew)
             elif self.position == len(entry.items):

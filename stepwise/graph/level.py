@@ -45,6 +45,7 @@ def open_level(loop: Any, *, is_async: bool) -> Level | None:
     if marked.settings.mode == "off" and not scope.local_only:
         return None
     run = Run(marked, loop.config.get("run_name") or marked.name, asyncio.get_running_loop() if is_async else None)
+    run.asked = asked
     run.root = level = Level(run, loop, marked.settings, scope, None, None, is_async=is_async)
     trace, thread = run.recorder.trace, loop.config.get(CONF, {}).get("thread_id")
     trace.latency, trace.tenant, trace.resumed = scope.latency, scope.tenant, level.resuming

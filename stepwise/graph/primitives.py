@@ -195,7 +195,7 @@ def walk_from_start(
     walk.settings = r.settings.stricter(graph.channels.settings) if isinstance(graph.channels, Marked) else r.settings
     walk.context = {"config": config, "resuming": False}
     asked = containers.find(r, config.get("configurable") or {}, "stepwise")
-    if asked is not MISSING and asked is not r.foresight.run.root.loop.config["configurable"].get("stepwise"):
+    if asked is not MISSING and asked is not r.foresight.run.asked:
         walk.context["rescoped"] = True
     if kwargs.get("context") is not None:
         context = kwargs["context"]

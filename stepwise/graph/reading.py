@@ -135,8 +135,7 @@ class RunReader(Reader):
             pending_before = frozenset(call.uid for call in self.found.calls if call.answer is None)
             held = self.doubt(Unknown(None, pending_before))._replace(reason="an exception may skip this call")
             self.wants_guesses = self.found.guessable = True
-        root = self.foresight.run.root
-        if self.context.get("rescoped") or variables_of(self).get(scopes.current) != root.variables.get(scopes.current):
+        if self.context.get("rescoped") or variables_of(self).get(scopes.current) != self.foresight.run.outer_scope:
             held = Obstacle("gate", "it is made under a scope of its own", self.step, self.site)
         call = Foreseen(
             (self.task, path, self.occurrences[path] if certain else -1), request, self.step, self.site,

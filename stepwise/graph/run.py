@@ -6,8 +6,10 @@ import asyncio
 import concurrent.futures
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any
 
+from stepwise import scopes
 from stepwise.calls import spans
 from stepwise.calls.table import Entry, Table
 from stepwise.calls.waiting import Sync
@@ -30,6 +32,8 @@ class Run:
         self.recorder = Recorder(name, untraced or self.settings)
         self.table = Table()
         self.root: Level
+        self.outer_scope = copy_context().get(scopes.current)  # as the caller set it, if it did
+        self.asked: Any = None  # the scope in its config
         self.scouting = Scouting(self, marked.record)
         self.faults: list[Exception] = []
         self._cancelled: list[Entry] = []

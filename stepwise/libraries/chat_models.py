@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -100,7 +101,7 @@ def schema_of(kwargs: dict[str, Any]) -> type[BaseModel] | None:
 
 def _plan(streamed: bool, here: Here, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> patching.Plan:
     model, given = args[0], dict(zip(("messages", "stop", "run_manager"), args[1:], strict=False)) | kwargs
-    messages, stop, _ = given.pop("messages", None), given.pop("stop", None), given.pop("run_manager", None)
+    messages, stop, manager = given.pop("messages", None), given.pop("stop", None), given.pop("run_manager", None)
     request = describe(model, streamed=streamed)
     request.describe = partial(_content, messages)
     if request.provider is None:
@@ -112,10 +113,36 @@ def _plan(streamed: bool, here: Here, original: Any, args: tuple[Any, ...], kwar
     try:
         if schema is None or builds_plainly(schema):
             request.key = key_for(model, messages, stop, given, streamed, here.step.scope.tenant)
-            request.adapt = schema and partial(_as_schema, schema)
+            request.adapt = partial(_deliver, schema, manager)
     except Unkeyable:
         pass
     return patching.Plan(request)
+
+
+class _Tokens:
+    """Takes the run manager's place in an early call: some models report tokens even when they do not stream."""
+
+    def __init__(self) -> None:
+        self.reported: list[tuple[Any, Any]] = []
+
+    def on_llm_new_token(self, *args: Any, **kwargs: Any) -> Any:
+        self.reported.append((args, kwargs))
+        return self
+
+    def __await__(self) -> Iterator[None]:
+        return iter(())
+
+
+def _deliver(schema: type[BaseModel] | None, manager: Any, value: Any) -> Any:
+    value, reported = _as_schema(schema, value) if schema else value, vars(value).pop("reported", ())
+    reports = [manager.on_llm_new_token(*args, **kwargs) for args, kwargs in reported] if manager else []
+
+    async def after_reports() -> Any:
+        for report in reports:
+            await report
+        return value
+
+    return after_reports() if any(map(inspect.isawaitable, reports)) else value
 
 
 def _as_schema(schema: type[BaseModel], value: Any) -> Any:
@@ -129,7 +156,18 @@ def _as_schema(schema: type[BaseModel], value: Any) -> Any:
 
 def sender(model: Any, messages: Any, stop: Any, kwargs: dict[str, Any], request: Request) -> Callable[[], Any]:
     name = "_" + "a" * request.is_async + ("stream" if request.streamed else "generate")
-    return partial(getattr(model, name), messages, stop=stop, **kwargs)
+    send, tokens = partial(getattr(model, name), messages, stop=stop, **kwargs), _Tokens()
+    if request.streamed or request.provider != "ollama":
+        return send
+
+    def noted(result: ChatResult) -> ChatResult:
+        vars(result)["reported"] = tokens.reported
+        return result
+
+    async def awaited() -> ChatResult:
+        return noted(await send(run_manager=tokens))
+
+    return awaited if request.is_async else lambda: noted(send(run_manager=tokens))
 
 
 async def _report_token(io: Sync, flow: Any, chunk: ChatGenerationChunk, kwargs: dict[str, Any]) -> None:

@@ -88,7 +88,9 @@ class TestTools:
         same(build(chosen), given=HELLO, options=options, apart=f"agent:end {chosen.name}")
 
 
+@synchronous
 def test_the_model_call_overlaps_a_call_in_middleware(same):
+    """In an async run this middleware would block the event loop, and with it any early call."""
     same(create_agent(llm, middleware=[summarise]), given=HELLO, together="summary agent")
 
 

@@ -112,7 +112,7 @@ def test_a_run_that_is_left_cancels_its_early_calls(leave, step):
     assert traffic.meetings[0].met
     assert on_loop(nothing_is_left(traffic))
     assert [trace.status for trace in traces] == ["cancelled"]
-    assert [span.status for span in traces[0].spans if span.kind == "model"].count("cancelled") == 2
+    assert [span.status for span in traces[0].spans if span.how in ("early", "wasted")] == ["cancelled"] * 2
 
 
 def test_a_failed_run_cancels_its_early_calls_and_hides_them_from_callbacks(same):

@@ -97,7 +97,7 @@ def test_it_restarts_after_a_crash_and_leaves_no_orphan_when_killed(serve, gguf)
         (server,) = children(tether)
         os.kill(tether if kill_tether else server, signal.SIGKILL)
         next(line for line in process.stderr if "Starting it again" in line)
-        assert not alive(server)
+        until(lambda server=server: not alive(server))
         until(lambda: listening(process.url))
         assert chat(process.url, max_tokens=1, max_retries=5).invoke("Hello").usage_metadata
 
