@@ -254,12 +254,10 @@ class Scouting:
         if not self.run.root.running:
             return False  # the next tick will ask again
         cause, launcher = self._cause, self.launcher
-        if (previews := self._previews) != self._previewed:
-            launcher.launch(self._previewer.read_ahead(self._deadline(), launcher.launch))
-            self._previewed = previews
         if cause is None:
             if self.outlooks and self.outlooks[0].moves == self.run.table.arrivals:
                 launcher.launch(self.outlooks[0])
+                self._preview()
                 return True
             cause = self.run.root
         outlooks: list[Outlook] = []
@@ -276,7 +274,17 @@ class Scouting:
             self._idle_until = outlooks[0].reached
         if any(outlook.due() for outlook in outlooks):  # answers came in meanwhile
             self._owe(cause)
+        self._preview()
         return True
+
+    def _preview(self) -> None:
+        """Start the reads that a stream has named so far.
+
+        This comes after the ordinary reading: a step that ends with no verdict would spoil them.
+        """
+        if (previews := self._previews) != self._previewed:
+            self.launcher.launch(self._previewer.read_ahead(self._deadline(), self.launcher.launch))
+            self._previewed = previews
 
     def close(self) -> None:
         if self.settings.mode == "off":
