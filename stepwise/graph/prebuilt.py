@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
-from langgraph.prebuilt.tool_node import ToolCallRequest, ToolRuntime
+from langgraph.prebuilt.tool_node import ToolCallRequest, ToolRuntime, msg_content_output
 from langgraph.types import Command
 
 from stepwise.calls.request import Effect, Request
@@ -133,6 +133,13 @@ def _dispatch(r: Reader, node: Any, call: Any, state: Any, mode: Mode) -> Any:
     return calling.awaited(r, result) if awaits else result
 
 
+def _with_plain_content(r: Reader, result: Any) -> Any:
+    """`ToolNode` turns a list that holds no content blocks into JSON text."""
+    if type(result) is not ToolMessage or type(content := attributes.get(r, result, "content")) is str:
+        return result
+    return objects.shallow_copy(r, result, content=r.native(msg_content_output, [content], {}))
+
+
 def _execute(r: Reader, node: Any, tool: Any, call: Any, runtime: Any, mode: Mode) -> Any:
     if type(tool) is Unknown:
         tools = list(tool.options or node.tools_by_name.values())
@@ -144,9 +151,8 @@ def _execute(r: Reader, node: Any, tool: Any, call: Any, runtime: Any, mode: Mod
     if injected and injected.all_injected_keys:
         args = _inject(r, tool, args, injected, runtime)
     try:
-        return runnables.run(
-            r, tool, r.heap.new({"name": tool.name, "args": args, "id": call_id, "type": "tool_call"}), mode
-        )
+        given = r.heap.new({"name": tool.name, "args": args, "id": call_id, "type": "tool_call"})
+        return _with_plain_content(r, runnables.run(r, tool, given, mode))
     except Raised as raised:
         if not node._handle_tool_errors or raised.error is None:
             raise

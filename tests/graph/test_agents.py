@@ -9,7 +9,7 @@ from langchain.agents.middleware import (
     before_model,
     wrap_model_call,
 )
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 from langgraph.graph import MessagesState
 from langgraph.prebuilt import ToolNode
@@ -86,6 +86,25 @@ class TestTools:
     )
     def test_other_tools_wait_for_the_end_of_the_stream(self, same, build, chosen, options):
         same(build(chosen), given=HELLO, options=options, apart=f"agent:end {chosen.name}")
+
+
+def test_a_list_from_a_tool_is_sent_ahead_as_the_text_that_the_node_makes_of_it(same):
+    def choose(state):
+        return {"messages": [AIMessage("", tool_calls=[{"name": "listed", "args": {}, "id": "call"}])]}
+
+    @tool
+    def listed() -> list:
+        """Its answer is known at once."""
+        return ["one", "two"]
+
+    def wait(state):
+        ask("slow")
+
+    def speak(state):
+        return {"messages": [llm.invoke(state["messages"])]}
+
+    graph = row(wait, choose, ToolNode([listed]), speak, schema=MessagesState)
+    assert len(same(graph, given=HELLO, linger="slow").traffic.log) == 2
 
 
 @synchronous
