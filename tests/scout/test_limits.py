@@ -1,11 +1,15 @@
 """What the scout cannot read, or cannot afford to, costs speed and nothing else."""
 
+import threading
+
 import pytest
 
 import stepwise
+from stepwise.graph.foresight import Foresight
 from tests.support.harness import compare, each
 from tests.support.modules import load
 from tests.support.steps import ask, row, say
+from tests.support.traffic import PATIENCE_S, Traffic
 from tests.support.watching import watch
 
 STOPPED = "budget not-understood undecided"
@@ -37,6 +41,27 @@ def a_million_items(state):
     return {"b": ask(f"b {sum(n % 3 for n in list(range(1_000_000)))}")}
 
 
+@pytest.fixture
+def a_waits_for_the_scout(monkeypatch):
+    """Hold the answer to `a` until a reading has ended, however long the scout takes to spend its budget."""
+    read, read_ahead, serve = threading.Event(), Foresight.read_ahead, Traffic.serve
+
+    def reading(*args):
+        outlook = read_ahead(*args)
+        read.set()
+        return outlook
+
+    def serving(traffic, request, *args, **kwargs):
+        served = serve(traffic, request, *args, **kwargs)
+        if request.label in traffic.linger:
+            read.wait(PATIENCE_S)
+        return served
+
+    monkeypatch.setattr(Foresight, "read_ahead", reading)
+    monkeypatch.setattr(Traffic, "serve", serving)
+
+
+@pytest.mark.usefixtures("a_waits_for_the_scout")
 @each("step", a_long_loop, a_loop_that_only_an_answer_ends, deep_recursion, a_million_items)
 def test_the_scout_stops_and_says_why(step):
     # The witness `c` holds the real run back until the scout is at the step.
