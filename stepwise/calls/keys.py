@@ -34,8 +34,8 @@ class Identity:
         self.number = id(obj)
 
 
-def key_of(*parts: Any) -> bytes:
-    return hashlib.blake2b(ascii(_Freezer().freeze(parts, 0)).encode(), digest_size=20).digest()
+def key_of(*parts: Any, exact: bool = False) -> bytes:
+    return hashlib.blake2b(ascii(_Freezer(exact=exact).freeze(parts, 0)).encode(), digest_size=20).digest()
 
 
 def key_or_none(*parts: Any) -> bytes | None:
@@ -48,13 +48,13 @@ def key_or_none(*parts: Any) -> bytes | None:
 def exact_key(*parts: Any) -> bytes | None:
     """For the user's code, which can see the order of a dict and the id of a message."""
     try:
-        return hashlib.blake2b(ascii(_Freezer(exact=True).freeze(parts, 0)).encode(), digest_size=20).digest()
+        return key_of(*parts, exact=True)
     except Unkeyable:
         return None
 
 
 class _Freezer:
-    def __init__(self, *, exact: bool = False) -> None:
+    def __init__(self, *, exact: bool) -> None:
         self.items, self.exact = 0, exact
 
     def freeze(self, value: Any, depth: int, *, ordered: bool = False) -> Any:

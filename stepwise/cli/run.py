@@ -9,7 +9,6 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from stepwise import settings
 from stepwise.errors import StepwiseError
 
 INTERRUPTED = 130
@@ -23,7 +22,6 @@ def run_command(script: str, arguments: list[str]) -> None:
         source = Path(path).read_bytes()
     except OSError as error:
         raise StepwiseError(f"{script} cannot be read: {error.strerror}. Name a Python file.") from error
-    settings.load()  # a misspelt setting should stop us now, not halfway through the script
 
     # Not `runpy`, which takes `__main__` away again while the script's threads may still be running.
     main = ModuleType("__main__")

@@ -24,7 +24,7 @@ from stepwise.scout.kinds import DATA_CLASSES
 from stepwise.scout.knowledge import effects, knows, under
 from stepwise.scout.known.concurrency import Future
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import HARMLESS, MISSING, Awaitable, NotUnderstood, Pending, Raised, Unknown
+from stepwise.scout.values import HARMLESS, MISSING, NotUnderstood, Pending, Raised, Unknown
 
 DATA_CLASSES.append("langgraph.types.Overwrite")
 
@@ -93,7 +93,7 @@ def _callable(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, An
                 else attributes.get(r, runtime_of(r), attribute)
             )
     result = calling.call(r, function, [value], given)
-    result = calling.awaited(r, result) if type(result) is Awaitable else result
+    result = calling.finished(r, result)
     return runnables.run(r, result, value, mode) if this.recurse and issubclass(type(result), Runnable) else result
 
 
@@ -103,7 +103,7 @@ def _task(r: Reader, task: Any, /, *args: Any, **kwargs: Any) -> Future:
         if task.cache_policy:
             r.block("cache", "this task may be answered from its cache")
         result = calling.call(r, task.func, list(args), kwargs)
-        return calling.awaited(r, result) if type(result) is Awaitable else result
+        return calling.finished(r, result)
 
     return Future(r, work)
 

@@ -16,7 +16,7 @@ from stepwise.scout.findings import Findings, Hold, Obstacle
 from stepwise.scout.kinds import is_instance, lookup, name_of
 from stepwise.scout.knowledge import knows, under
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import Awaitable, Facade, Unknown
+from stepwise.scout.values import Facade, Unknown
 
 # Packages whose handlers only trace or stream.
 TRACERS = (
@@ -133,9 +133,7 @@ def _could_stop(r: Reader, handler: Any, name: str, method: Any) -> bool:
     gap, r.found, r.hold, r.blind_stores = r.found.gap, Findings(obstacles=r.found.obstacles), Hold(), 0
 
     def run() -> None:
-        result = calling.call(r, method, [handler, *args], dict.fromkeys(keywords, Unknown()))
-        if type(result) is Awaitable:
-            result.run()
+        calling.finished(r, calling.call(r, method, [handler, *args], dict.fromkeys(keywords, Unknown())))
 
     r.fork(Unknown(), [lambda: None, run])
     unread = bool(r.hold.effect or r.found.calls)

@@ -154,6 +154,11 @@ def _schemas(parser: Any) -> list[Any]:
     return [schema for schema in (vars(parser).get("pydantic_object"), *vars(parser).get("tools", ())) if schema]
 
 
+def _refuse_validators(parser: Any) -> None:
+    if not all(map(builds_plainly, schemas := _schemas(parser))):
+        raise NotUnderstood(f"the validators of {schemas[0].__name__}")
+
+
 def _parser_method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     parser, name = args[0] if args else None, function.__name__
     if not isinstance(function, type) and "." not in function.__qualname__:
@@ -162,8 +167,7 @@ def _parser_method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, 
         return READ_SOURCE
     if name == "get_format_instructions":
         return clients.build(r, function, args, kwargs)
-    if not all(map(builds_plainly, _schemas(parser))):
-        raise NotUnderstood(f"the validators of {_schemas(parser)[0].__name__}")
+    _refuse_validators(parser)
     result = r.native(lambda *args, **kwargs: function(parser, *args, **kwargs), args[1:], kwargs)
     return _parsed(parser, result.needs) if type(result) is Unknown else result
 
@@ -184,8 +188,7 @@ def _parse(r: Reader, parser: Any, value: Any, mode: Mode, kwargs: dict[str, Any
         text = value if type(value) is str else attributes.get(r, value, "text")
         generation = objects.made(r, ChatGeneration, message=value, text=text)
         return calling.method(r, parser, "parse_result", [generation])
-    if not all(map(builds_plainly, _schemas(parser))):
-        raise NotUnderstood(f"the validators of {_schemas(parser)[0].__name__}")
+    _refuse_validators(parser)
 
     def parse(value: Any) -> Any:
         return parser.parse_result(

@@ -38,7 +38,7 @@ def plan(kind: Kind, here: Here, original: Any, args: tuple[Any, ...], kwargs: d
     if declared == "read_only":
         request = request_for(kind, name, owner, args[1:], given, here.step.scope.tenant)
         request.lasting = lasting.retriever(owner, args[1:], given) if kind == "retrieval" else None
-        return Plan(request, declared=declared)
+        return Plan(request)
     request = Request(kind, name, describe=lambda value: {"input": repr((args[1:], given)), "output": repr(value)})
     return Plan(request, aside=here.aside or bool(declared), retrieving=here.retrieving or kind == "retrieval")
 
@@ -56,29 +56,15 @@ def rule(kind: Kind, r: Reader, original: Any, args: list[Any], kwargs: dict[str
     def read() -> Any:
         with r.using(context=r.context | {"retrieving": kind == "retrieval" or r.context.get("retrieving")}):
             result = calling.call(r, original, args, kwargs)
-            return calling.awaited(r, result) if type(result) is Awaitable else result
+            return calling.finished(r, result)
 
     declared = None if r.trusted or type(owner) is Unknown else declared_of(r.settings, owner)
-    name = declared and (vars(owner).get("name") or type(owner).__name__)
-    spare: dict[str, Any] = {
-        name: {} if name == "config" else None
-        for name in kwargs
-        if name not in (_given(owner, kwargs) if declared else ())
-    }
     is_async = inspect.iscoroutinefunction(original)
     if declared:
+        callee, given = (kind, vars(owner).get("name") or type(owner).__name__, owner), _given(owner, kwargs)
+        spare: dict[str, Any] = {name: {} if name == "config" else None for name in kwargs if name not in given}
         send = partial(original, owner, **spare)
-        read = partial(
-            declared_call,
-            r,
-            declared,
-            (kind, name or "", owner),
-            send,
-            args[1:],
-            _given(owner, kwargs),
-            read,
-            is_async,
-        )
+        read = partial(declared_call, r, declared, callee, send, args[1:], given, read, is_async)
     return Awaitable(read) if is_async else read()
 
 

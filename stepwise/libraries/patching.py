@@ -10,7 +10,6 @@ from typing import Any
 
 from stepwise.calls import asking, spans
 from stepwise.calls.context import Abandon, Here, active, at, writing
-from stepwise.calls.declared import Declaration, await_declared, call_declared
 from stepwise.calls.request import Request
 from stepwise.calls.waiting import ASYNC, END, SYNC, Sync, finish
 from stepwise.errors import StepwiseError
@@ -22,8 +21,8 @@ Policy = Callable[[Sync, Here, Callable[[], Any], Any, tuple[Any, ...], dict[str
 class Plan:
     """How a tapped call is to be made."""
 
-    def __init__(self, request: Request, *, writes: bool = False, declared: Declaration | None = None, **inside: Any):
-        self.request, self.writes, self.declared, self.inside = request, writes, declared, inside
+    def __init__(self, request: Request, *, writes: bool = False, **inside: Any) -> None:
+        self.request, self.writes, self.inside = request, writes, inside
 
 
 # Given where the call is, the method, and its arguments. None lets the call through untouched.
@@ -60,8 +59,6 @@ def _function(original: Any, planner: Planner) -> Any:
         if not plan:
             return original(*args, **kwargs)
         send = functools.partial(original, *args, **kwargs)
-        if plan.declared:
-            return call_declared(here, plan.declared, lambda: plan.request, send)
         if plan.request.key:
             return asking.ask(here, plan.request, send)
         with _effects(here, plan), spans.traced(here, plan.request) as results:
@@ -77,8 +74,6 @@ def _coroutine(original: Any, planner: Planner) -> Any:
         if not plan:
             return await original(*args, **kwargs)
         send = functools.partial(original, *args, **kwargs)
-        if plan.declared:
-            return await await_declared(here, plan.declared, lambda: plan.request, send)
         if plan.request.key:
             return await asking.ask_async(here, plan.request, send)
         with _effects(here, plan), spans.traced(here, plan.request) as results:

@@ -15,7 +15,7 @@ from typing import Any
 from langchain_core.documents import Document
 
 from stepwise.calls.context import Here
-from stepwise.calls.keys import Identity, Unkeyable, key_of
+from stepwise.calls.keys import Identity, key_or_none
 from stepwise.calls.request import Effect, Lasting, Request
 from stepwise.libraries import clients, handlers, lasting, owned, patching, runnables
 from stepwise.libraries.runnables import Mode, runnable
@@ -137,10 +137,7 @@ def _search(store: Any) -> tuple[Request, Any]:
 
 
 def _key(identity: Any, method: Any, args: Any, kwargs: dict[str, Any], tenant: str | None) -> bytes | None:
-    try:
-        return key_of(identity, method.__name__, tuple(args), kwargs, tenant) if identity else None
-    except Unkeyable:
-        return None
+    return key_or_none(identity, method.__name__, tuple(args), kwargs, tenant) if identity else None
 
 
 def _lasting(request: Request, identity: Any, method: Any, args: Any, kwargs: dict[str, Any]) -> Lasting | None:

@@ -205,7 +205,7 @@ def _function(r: Reader, function: Any, value: Any, mode: Mode, kwargs: dict[str
         "run_manager": handlers.Handlers(handlers.listed(r, config_of(r).get("callbacks"))),
     }
     result = calling.call(r, function, [value], kwargs | {k: v for k, v in extras.items() if k in accepted})
-    result = calling.awaited(r, result) if type(result) is Awaitable else result
+    result = calling.finished(r, result)
     if type(result) is Lazy:
         return Unknown(None, r.needs(iteration.items(r, result)))
     return run(r, result, value, mode) if is_instance(result, Runnable) else result

@@ -17,7 +17,7 @@ from stepwise.scout import attributes, calling, containers, objects, operators
 from stepwise.scout.kinds import DICTS, builds_plainly, unknown_of
 from stepwise.scout.knowledge import add, knows
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import Awaitable, NotUnderstood, Raised, Unknown
+from stepwise.scout.values import NotUnderstood, Raised, Unknown
 
 _TOOLS = "langchain_core.tools"
 
@@ -76,7 +76,7 @@ def _run(r: Reader, tool: Any, given: Any, call_id: Any, mode: Mode) -> Any:
     if parameter := _config_parameter(method):
         kwargs[parameter] = config
     result = calling.method(r, tool, name, *args, **kwargs)
-    return calling.awaited(r, result) if type(result) is Awaitable else result
+    return calling.finished(r, result)
 
 
 def _arguments(r: Reader, tool: Any, given: Any, call_id: Any) -> tuple[list[Any], dict[str, Any]]:

@@ -64,10 +64,8 @@ class Step:
         return self.model_ms + (self.network_ms or 0.0) + self.tool_ms + self.self_ms
 
 
-def rows(root: Node, critical_path: dict[int, float]) -> list[Step]:
+def rows(root: Node, critical_path: dict[int, float], spent: dict[int, list[int]]) -> list[Step]:
     """One row for each step that ran, each followed by its subgraph's."""
-    spent: dict[int, list[int]] = {}
-    count_tokens(root, spent)
     found = [_row(node, parent, depth, spent) for node, parent, depth in _steps(root, None, 0)]
     if any(child.span.kind != "step" for child in root.children):
         found.append(replace(_row(root, None, 0, spent), name=OUTSIDE))

@@ -79,9 +79,9 @@ def summarise(trace: Trace, *, paused: Trace | None = None, warnings: Sequence[s
     """`paused` is the run that this one resumes."""
     tree = grow(trace)
     times, total = timing(tree), tree.root.got
-    steps = rows(tree.root, times.critical_path)
     spent: dict[int, list[int]] = {}
     count_tokens(tree.root, spent)
+    steps = rows(tree.root, times.critical_path, spent)
     return Summary(
         id=trace.id,
         graph=trace.graph,

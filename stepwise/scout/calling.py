@@ -70,9 +70,14 @@ def awaited(r: Reader, value: Any) -> Any:
     return method(r, value, "__await__")
 
 
+def finished(r: Reader, result: Any) -> Any:
+    """What a function gave, awaited if the function was async."""
+    return result.run() if type(result) is Awaitable else result
+
+
 def not_understood(r: Reader, callee: Any, what: str) -> Unknown:
     name = qualified(callee)
-    inside = next((frame.function for frame in reversed(r.frames) if frame.users and frame.function), None)
+    inside = r.users_function()
     declarable = name if name and not is_framework(name) and (not r.frames or r.frames[-1].users) else inside
     fix = f'stepwise.wrap(graph, harmless=["{declarable}"])  # or read_only, if it only reads' if declarable else None
     reason = f"the scout does not understand {what}" + (f" in {name}" if name and name not in what else "")
@@ -165,7 +170,7 @@ def _hit(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _cached(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """We cannot see into the cache, so a call inside may never be made."""
+    """Unless it is a known hit, it is read in doubt: a call inside may never be made."""
     if (hit := _hit(function, args, kwargs)) is not MISSING:
         return hit
     calls, r.found.shows = len(r.found.calls), True

@@ -45,7 +45,7 @@ class Reader(Branching):
         self.home: str | None = None  # the package of the step being read
         self.lost: set[str] = set()  # other packages, in which something was not understood
         self.path: tuple[int, ...] = ()
-        self.guarded: int | None = None  # how many there had been when the enclosing `try` began
+        self.guarded: int | None = None  # how many risks there had been when the enclosing `try` began
         self.limits: tuple[Limit, ...] = ()
         self.concurrent = False
         self.on_error_path = False
@@ -104,6 +104,10 @@ class Reader(Branching):
         package = module.partition(".")[0]
         self.home = self.home or package
         return package == self.home or "-packages" not in file
+
+    def users_function(self) -> str | None:
+        """The innermost function of the app's own, which a declaration could name."""
+        return next((frame.function for frame in reversed(self.frames) if frame.users and frame.function), None)
 
     # Findings
 

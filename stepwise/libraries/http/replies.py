@@ -91,7 +91,7 @@ def foresee(
 
 def write(r: Reader, method: Any) -> Any:
     name = method if type(method) is str else "request"
-    inside = next((frame.function for frame in reversed(r.frames) if frame.users), None)
+    inside = r.users_function()
     fix = inside and f'stepwise.wrap(graph, read_only=["{inside}"])  # if it only reads'
     r.effect("effect", f"an HTTP {name.upper()} may change something", fix=fix)
     return Unknown(fields=HARMLESS)  # reading its reply changes nothing more

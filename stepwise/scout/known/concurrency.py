@@ -19,7 +19,7 @@ def sleep(r: Reader, seconds: Any, /) -> None:
     if r.on_error_path or r.handling or (type(seconds) in (int, float) and not seconds):
         return
     if r.busy and not r.trusted:
-        inside = next((frame.function for frame in reversed(r.frames) if frame.users), None)
+        inside = r.users_function()
         fix = f'stepwise.wrap(graph, harmless=["{inside}"])  # if no call depends on the pause'
         r.block("sleep", "a sleep may be waiting for the world to change", fix=inside and fix)
         r.count(Effect.WORLD)
