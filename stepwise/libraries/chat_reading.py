@@ -63,8 +63,8 @@ def _call(r: Reader, model: Any, value: Any, mode: Mode, kwargs: dict[str, Any])
         return r.foresee(request, pending.needs, _pending)
     heard = SimpleNamespace(handlers=[*handlers.listed(r, runnables.config_of(r).get("callbacks")), *own])
     asked = kwargs | {"stream": True} if mode.stream else kwargs
-    streamed = model._should_stream(async_api=mode.is_async, run_manager=heard, **asked)
-    streamed = streamed or model._should_use_protocol_streaming(async_api=mode.is_async, run_manager=heard, **asked)
+    in_blocks = model._should_use_protocol_streaming(async_api=mode.is_async, run_manager=heard, **asked)
+    streamed = in_blocks or model._should_stream(async_api=mode.is_async, run_manager=heard, **asked)
     request = chat_models.describe(model, streamed=streamed)
     request.is_async = mode.is_async
     _complete(
@@ -75,7 +75,9 @@ def _call(r: Reader, model: Any, value: Any, mode: Mode, kwargs: dict[str, Any])
         stop,
         kwargs,
     )
-    return r.foresee(request, frozenset(), _pending)
+    answer = r.foresee(request, frozenset(), _pending)
+    # Event streaming rebuilds the message as content blocks, so only the real run has its true form.
+    return _pending(frozenset()) if in_blocks and type(answer) is not Unknown else answer
 
 
 def _known(r: Reader, kwargs: dict[str, Any]) -> dict[str, Any]:

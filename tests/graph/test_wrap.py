@@ -99,6 +99,14 @@ def test_the_other_methods(use):
     assert sorted(traffic.labels()) == list("abcd")
 
 
+def test_no_prompt_is_guessed_from_an_answer_that_event_streaming_turns_into_blocks():
+    traffic = server.expect(together="a b", linger="a")
+    graph = stepwise.wrap(row(say("a"), say("b"), say("d", "b")).compile())
+    assert isinstance(graph.stream_events(GIVEN, version="v3").output["b"], list)
+    assert traffic.meetings[0].met
+    assert sorted(traffic.labels()) == list("abd")
+
+
 @two_ways
 @pytest.mark.parametrize(
     "derive",
