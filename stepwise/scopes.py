@@ -1,19 +1,23 @@
-"""Who a run is for, and how long it may take."""
+"""Who a run is for, how long it may take, and where its calls may go."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from stepwise.errors import StepwiseError
 
 Latency = Literal["interactive", "near_real_time", "background"]
-DURATION = r"\s*(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
+Pin = Literal["task", "thread"]
+LATENCIES: tuple[Latency, ...] = get_args(Latency)
+DURATION = r"\s*(\d{1,12}(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_NAMES = ("latency", "within", "tenant", "local_only", "regions", "pin")
+_PINS: tuple[Pin | None, ...] = (None, "task", "thread")  # from loose to tight
 
 
 @dataclass(frozen=True)
@@ -22,29 +26,66 @@ class Scope:
     within_s: float | None = None
     tenant: str | None = None
     local_only: bool = False
+    regions: frozenset[str] | None = None  # None allows all
+    pin: Pin | None = None
+    chosen: bool = field(default=False, compare=False)  # whether anyone named the latency
+
+    @property
+    def confined(self) -> bool:
+        """Whether some servers are out of bounds."""
+        return self.local_only or self.regions is not None
+
+    @property
+    def restrictions(self) -> dict[str, Any]:
+        """What no inner scope may lift, as `narrowed` takes it."""
+        return {"tenant": self.tenant, "local_only": self.local_only, "regions": self.regions, "pin": self.pin}
 
     def narrowed(self, given: Any, *, trusted: bool) -> Scope:
         """This scope with `given` applied. A request's config is not trusted: it can only tighten."""
-        names = ("latency", "within", "tenant", "local_only")
-        if not isinstance(given, Mapping):
-            raise StepwiseError(f"configurable['stepwise'] must be a dict with any of: {', '.join(names)}.")
-        if unknown := [name for name in given if name not in names]:
-            raise StepwiseError(f"A scope has no {unknown[0]!r}. It takes: {', '.join(names)}.")
-        latency, within, tenant, local_only = map(given.get, names)
-        if latency not in (None, *get_args(Latency)):
-            raise StepwiseError(f"latency={latency!r} is not one of: {', '.join(get_args(Latency))}.")
-        if not isinstance(tenant, str | None) or not isinstance(local_only, bool | None):
-            raise StepwiseError("A scope's tenant must be a string, and its local_only True or False.")
-        return replace(
-            self,
-            latency=latency or self.latency,
-            within_s=self.within_s if within is None else seconds(within),
-            tenant=(tenant or self.tenant) if trusted else (self.tenant or tenant),
-            local_only=self.local_only or bool(local_only),
+        latency, within, tenant, local_only, regions, pin = _checked(given)
+        if regions is not None:
+            regions = frozenset(regions) if self.regions is None else self.regions & set(regions)
+        inherited_s = self.within_s if latency in (None, self.latency) or not self.chosen else None
+        return Scope(
+            latency or self.latency,
+            inherited_s if within is None else seconds(within),
+            (tenant or self.tenant) if trusted else (self.tenant or tenant),
+            self.local_only or bool(local_only),
+            self.regions if regions is None else regions,
+            max(self.pin, pin, key=_PINS.index),
+            self.chosen or latency is not None,
         )
 
+    def under(self, defaults: Mapping[str, Any]) -> Scope:
+        """This scope with the constraints in `defaults`, and with their class and deadline where it has none."""
+        if not defaults:
+            return self
+        scope = self.narrowed(defaults, trusted=False)
+        if self.chosen and scope.latency != self.latency:
+            return replace(scope, latency=self.latency, within_s=self.within_s)
+        return scope if self.within_s is None else replace(scope, within_s=self.within_s)
 
-current: ContextVar[Scope] = ContextVar("stepwise_scope", default=Scope())  # noqa: B039 (it is frozen)
+
+def _checked(given: Any) -> list[Any]:
+    if not isinstance(given, Mapping):
+        raise StepwiseError(f"configurable['stepwise'] must be a dict with any of: {', '.join(_NAMES)}.")
+    if unknown := [name for name in given if name not in _NAMES]:
+        raise StepwiseError(f"A scope has no {unknown[0]!r}. It takes: {', '.join(_NAMES)}.")
+    values = latency, _, tenant, local_only, regions, pin = [given.get(name) for name in _NAMES]
+    if latency not in (None, *LATENCIES):
+        raise StepwiseError(f"latency={latency!r} is not one of: {', '.join(LATENCIES)}.")
+    if not isinstance(tenant, str | None) or not isinstance(local_only, bool | None):
+        raise StepwiseError("A scope's tenant must be a string, and its local_only True or False.")
+    listed = isinstance(regions, list | tuple | set | frozenset) and all(isinstance(name, str) for name in regions)
+    if not (regions is None or listed):
+        raise StepwiseError(f"regions={regions!r} is not a list of names, such as ['eu'].")
+    if pin not in _PINS:
+        raise StepwiseError(f"pin={pin!r} is not 'task' or 'thread'.")
+    return values
+
+
+UNSET = Scope()
+current: ContextVar[Scope] = ContextVar("stepwise_scope", default=UNSET)
 
 
 def seconds(duration: Any) -> float:
@@ -62,9 +103,11 @@ def scope(
     within: str | None = None,
     tenant: str | None = None,
     local_only: bool | None = None,
+    regions: Collection[str] | None = None,
+    pin: Pin | None = None,
 ) -> Iterator[None]:
-    """Apply to every wrapped run that starts inside the block. An inner scope cannot lift `local_only`."""
-    given = {"latency": latency, "within": within, "tenant": tenant, "local_only": local_only}
+    """Apply to every wrapped run that starts inside the block. An inner scope cannot lift a constraint."""
+    given = dict(zip(_NAMES, (latency, within, tenant, local_only, regions, pin), strict=True))
     token = current.set(current.get().narrowed(given, trusted=True))
     try:
         yield

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import os
-import re
 import tomllib
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,8 +15,14 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from stepwise.errors import StepwiseError
-from stepwise.routes import Endpoint, Route, check_names
-from stepwise.scopes import DURATION
+from stepwise.scopes import Latency, Scope, seconds
+from stepwise.sections.advice import AdviceSettings
+from stepwise.sections.base import Duration
+from stepwise.sections.classes import DEADLINES, Class, Terms
+from stepwise.sections.jobs import JobSettings
+from stepwise.sections.plugins import PluginSettings
+from stepwise.sections.pools import PoolSettings
+from stepwise.sections.routes import Endpoint, Route, check_names
 
 FILE = Path("stepwise.toml")
 MAX_FILE_BYTES = 1_000_000
@@ -36,7 +43,7 @@ SWITCHES = (
 Names = Annotated[tuple[str, ...], NoDecode]
 
 
-class Settings(BaseSettings):
+class Settings(BaseSettings, Terms, PoolSettings, JobSettings, AdviceSettings, PluginSettings):
     """Every option of `wrap`. `docs/settings.md` describes them."""
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", frozen=True)
@@ -66,6 +73,11 @@ class Settings(BaseSettings):
     store_max_mb: float = Field(200, gt=0)
     store_content: bool = False
 
+    regions: Annotated[tuple[str, ...] | None, NoDecode] = Field(None, min_length=1)
+    classes: dict[Latency, Class] = Field(default_factory=dict)
+    graphs: dict[str, Terms] = Field(default_factory=dict)
+    steps: dict[str, Terms] = Field(default_factory=dict)
+
     endpoints: dict[str, Endpoint] = Field(default_factory=dict)
     routes: tuple[Route, ...] = ()
     reuse_prefixes: bool = True
@@ -73,16 +85,9 @@ class Settings(BaseSettings):
     cache_marks: bool = True
     stagger: bool = True
     prefix_max_mb: float = Field(4000, gt=0)
-    cache_retrievals: str | None = None  # a time to live
-    cache_embeddings: str | None = None
+    cache_retrievals: Duration | None = None  # a time to live
+    cache_embeddings: Duration | None = None
     cache_max_mb: float = Field(500, gt=0)
-
-    @field_validator("cache_retrievals", "cache_embeddings")
-    @classmethod
-    def _check_duration(cls, value: str | None) -> str | None:
-        if value is not None and not re.fullmatch(DURATION, value):
-            raise ValueError("write a number and ms, s, m, h or d, as in '6h'")
-        return value
 
     @field_validator("routes")
     @classmethod
@@ -91,7 +96,7 @@ class Settings(BaseSettings):
             check_names(routes, info.data["endpoints"])
         return routes
 
-    @field_validator("gates", "read_only", "harmless", mode="before")
+    @field_validator("gates", "read_only", "harmless", "regions", mode="before")
     @classmethod
     def _split(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
@@ -107,6 +112,26 @@ class Settings(BaseSettings):
         """All that the settings say of the user's code."""
         return self.gates, self.read_only, self.harmless
 
+    def graph_scope(self, scope: Scope, graph: str) -> Scope:
+        """The scope of a graph's run. What its caller chose goes before the settings, and all constraints hold."""
+        for terms in (*_matching(self.graphs, graph), self):
+            scope = scope.under(terms.terms)
+        return scope
+
+    def step_scope(self, scope: Scope, step: str) -> Scope:
+        for terms in _matching(self.steps, step):
+            scope = scope.narrowed(terms.terms, trusted=False)
+        return scope
+
+    def class_of(self, scope: Scope) -> Class:
+        return self.classes.get(scope.latency) or _plain_class()
+
+    def within_s(self, scope: Scope) -> float:
+        """How long a task under this scope may take."""
+        if scope.within_s is not None:
+            return scope.within_s
+        return seconds(self.class_of(scope).within or DEADLINES[scope.latency])
+
     def stricter(self, other: Settings) -> Settings:
         """These settings, allowing only what `other` allows too."""
         if other == self:
@@ -116,10 +141,20 @@ class Settings(BaseSettings):
         update["strict"] = self.strict or other.strict
         update["store_content"] = self.store_content and other.store_content
         update["max_calls_per_host"] = min(self.max_calls_per_host, other.max_calls_per_host)
+        update["steps"] = self.steps | {name: terms.over(self.steps.get(name)) for name, terms in other.steps.items()}
         # These state facts about code, which hold whoever runs it.
         for name in ("gates", "read_only", "harmless"):
             update[name] = tuple(dict.fromkeys(getattr(self, name) + getattr(other, name)))
         return self.model_copy(update=update)
+
+
+def _matching(table: dict[str, Terms], name: str) -> list[Terms]:
+    return [terms for pattern, terms in table.items() if pattern == name or fnmatchcase(name, pattern)]
+
+
+@cache
+def _plain_class() -> Class:
+    return Class()
 
 
 def load(**arguments: Any) -> Settings:

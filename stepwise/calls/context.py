@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from stepwise.calls.relay import Relay
 from stepwise.calls.request import Effect, Request
 from stepwise.calls.table import Entry, Table
+from stepwise.calls.task import Task
 from stepwise.scopes import Scope
 from stepwise.settings import Settings
 from stepwise.trace.model import Span
@@ -20,6 +21,7 @@ from stepwise.trace.recorder import Recorder
 
 class Run(Protocol):
     table: Table
+    task: Task
     recorder: Recorder
     loop: asyncio.AbstractEventLoop | None
 

@@ -9,7 +9,8 @@ from typing import Any
 from stepwise.calls.context import Here
 from stepwise.calls.table import Entry
 from stepwise.calls.waiting import Sync
-from stepwise.trace.model import Decision, Served
+from stepwise.trace.model import Decision
+from stepwise.trace.served import Served
 
 
 async def through_cache(io: Sync, here: Here, entry: Entry, send: Callable[[], Any]) -> Any:

@@ -16,8 +16,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from stepwise.calls.task import Task
 from stepwise.scopes import Scope
-from stepwise.trace.model import Served
+from stepwise.trace.served import Served
 
 T = TypeVar("T")
 
@@ -50,10 +51,15 @@ class Response:
 class Line(ABC):
     """One request's tie to the code that sent it."""
 
-    def __init__(self, scope: Scope, *, blocking: bool) -> None:
-        self.scope = scope
+    def __init__(self, scope: Scope, task: Task, *, blocking: bool) -> None:
+        self.scope, self.task = scope, task
         self.served = Served()  # facts for the call's span
         self._blocking = blocking
+
+    @property
+    def ahead(self) -> bool:
+        """Whether this is an early call that the real run has not yet asked for."""
+        return False
 
     @abstractmethod
     async def send(self, request: Request) -> Response:

@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from stepwise.cli import jobs, pooling, viewer
+from stepwise.cli.arguments import INPUT, AsJson, Target
+
 app = typer.Typer(
     help="See where a LangGraph run's time went, and run its independent work at once.",
     no_args_is_help=True,
@@ -13,11 +16,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Target = Annotated[
-    str, typer.Argument(metavar="MODULE:GRAPH", help="Such as myapp.agent:graph or path/to/agent.py:graph.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-INPUT = typer.Option("--input", metavar="FILE", help="A JSON file with the graph's input.")
+for group in (viewer, jobs, pooling):
+    app.add_typer(group.app)
 
 
 @app.command()
@@ -30,20 +30,6 @@ def demo(
     from stepwise.cli.demo.local import local_demo_command
 
     raise typer.Exit(local_demo_command(model) if local or model else demo_command())
-
-
-@app.command()
-def show(
-    run: Annotated[
-        str | None,
-        typer.Argument(metavar="[RUN|FILE]", help="A run's id, its start, or a trace file. Default: the latest."),
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show where a run's time went."""
-    from stepwise.cli.show import show_command
-
-    show_command(run, as_json)
 
 
 @app.command()

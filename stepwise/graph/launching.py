@@ -18,10 +18,10 @@ from stepwise.calls.request import Effect
 from stepwise.graph import waste
 from stepwise.graph.outlook import Outlook
 from stepwise.graph.reading import Overtaken
+from stepwise.graph.relays import relay_for
 from stepwise.graph.warming import Warming
 from stepwise.plan.ahead import chain_lengths
 from stepwise.scout.findings import Foreseen
-from stepwise.serving.relay import Serving
 from stepwise.trace.model import Decision
 
 if TYPE_CHECKING:
@@ -115,9 +115,9 @@ class Early:
 
     def __init__(self, run: Run, call: Foreseen) -> None:
         self.run, self.name, self.settings = run, call.step, call.settings
-        self.scope, self.heard = run.root.scope, bool(run.root.handlers)
+        self.scope, self.heard = call.scope, bool(run.root.handlers)
         self.max_concurrency, self.wants_frames = None, False
-        self.relay = Serving(call.settings)
+        self.relay = relay_for(call.settings)
 
     def queued(self, ms: float) -> None:
         """Nothing waits for an early call yet."""

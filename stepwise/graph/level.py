@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import dataclasses
 import hashlib
 import zlib
 from collections import Counter
@@ -34,15 +35,13 @@ def open_level(loop: Any, *, is_async: bool) -> Level | None:
     if (here is None and marked is None) or (here and here.within):
         return None
     parent = here.step.owner if here and isinstance(here.step, Step) else None
-    scope, asked = scopes.current.get(), loop.config.get(CONF, {}).get("stepwise")
-    if parent and parent.scope != scope:
-        scope = scope.narrowed({"tenant": parent.scope.tenant, "local_only": parent.scope.local_only}, trusted=False)
-    scope = scope if asked is None else scope.narrowed(asked, trusted=False)
+    asked = loop.config.get(CONF, {}).get("stepwise")
+    scope = _scope(parent, marked, asked)
     if here and parent:
         settings = parent.settings.stricter(marked.settings) if marked else parent.settings
         return Level(parent.run, loop, settings, scope, parent, here, is_async=is_async)
     assert marked is not None
-    if marked.settings.mode == "off" and not scope.local_only:
+    if marked.settings.mode == "off" and not (scope.confined or marked.settings.steps):
         return None
     run = Run(marked, loop.config.get("run_name") or marked.name, asyncio.get_running_loop() if is_async else None)
     run.asked = asked
@@ -50,7 +49,21 @@ def open_level(loop: Any, *, is_async: bool) -> Level | None:
     trace, thread = run.recorder.trace, loop.config.get(CONF, {}).get("thread_id")
     trace.latency, trace.tenant, trace.resumed = scope.latency, scope.tenant, level.resuming
     trace.thread = None if thread is None else hashlib.sha256(ascii(str(thread)).encode()).hexdigest()[:16]
+    run.task.thread = trace.thread
     return level
+
+
+def _scope(parent: Step | None, marked: Marked | None, asked: Any) -> Scope:
+    scope = scopes.current.get()
+    if parent and scope is (parent.run.outer_scope or scopes.UNSET):
+        scope = parent.scope
+        asked = None if asked == parent.run.asked else asked  # or it would undo the setting of the parent's step
+    elif parent:
+        scope = scope.narrowed(parent.scope.restrictions, trusted=False)
+        if not scope.chosen:
+            scope = dataclasses.replace(scope, latency=parent.scope.latency, within_s=parent.scope.within_s)
+    scope = scope if asked is None else scope.narrowed(asked, trusted=False)
+    return marked.settings.graph_scope(scope, marked.name) if marked else scope
 
 
 class Loop(NamedTuple):

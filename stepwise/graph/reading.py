@@ -55,6 +55,7 @@ class RunReader(Reader):
     def __init__(self, foresight: Foresight, table: Table, settings: Settings, seconds: float) -> None:
         super().__init__(seconds, settings)
         self.foresight, self.table, self.guessing = foresight, table, foresight.guessing
+        self.context["scope"] = scopes.UNSET
         self.calls: list[Foreseen] = []
         self.obstacles: list[Obstacle] = []
         self.waits: list[Needs] = []  # sets of answers, any one of which makes another reading worth while
@@ -141,7 +142,7 @@ class RunReader(Reader):
             (self.task, path, self.occurrences[path] if certain else -1), request, self.step, self.site,
             needs | self.doubted(), held, self.hold, self.found.gap, self.limits, self.concurrent, certain,
             self.settings, self.graph, self.superstep,
-            obstacles=(self.blocks, self.effects), variables=variables_of(self),
+            obstacles=(self.blocks, self.effects), variables=variables_of(self), scope=self.context["scope"],
         )  # fmt: skip
         self.found.calls.append(call)
         self.found.gap, self.busy = Effect.NONE, True

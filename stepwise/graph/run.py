@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from stepwise import scopes
 from stepwise.calls import spans
 from stepwise.calls.table import Entry, Table
+from stepwise.calls.task import Task
 from stepwise.calls.waiting import Sync
 from stepwise.errors import warn_once
 from stepwise.graph.marker import Marked
@@ -30,7 +31,7 @@ class Run:
         self.settings, self.loop = marked.settings, loop
         untraced = self.settings.model_copy(update={"store_traces": False}) if self.settings.mode == "off" else None
         self.recorder = Recorder(name, untraced or self.settings)
-        self.table = Table()
+        self.table, self.task = Table(), Task()
         self.root: Level
         self.outer_scope = copy_context().get(scopes.current)  # as the caller set it, if it did
         self.asked: Any = None  # the scope in its config
@@ -72,6 +73,7 @@ class Run:
                     await io.call(entry.request.drop, entry.value)
         finally:
             try:
+                self.task.end()
                 self._account()
             except Exception as fault:
                 self.fault(fault)

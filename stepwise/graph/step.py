@@ -18,15 +18,17 @@ from langgraph.constants import START
 
 from stepwise.calls import spans
 from stepwise.calls.context import Here, current
+from stepwise.calls.relay import Relay
 from stepwise.calls.request import Effect, Request
 from stepwise.calls.table import Entry
 from stepwise.graph import whole_steps
+from stepwise.graph.relays import relay_for
 from stepwise.libraries.threads import frames_above
+from stepwise.scopes import Scope
 from stepwise.scout.findings import Findings, Foreseen
 from stepwise.scout.frames import Live
 from stepwise.scout.heap import Pristine
 from stepwise.scout.source import is_framework
-from stepwise.serving.relay import Serving
 from stepwise.trace.model import Span
 
 if TYPE_CHECKING:
@@ -50,7 +52,9 @@ class Step:
     def __init__(self, level: Level, task: Any, uid: tuple[Hashable, ...], caller: Step | None = None) -> None:
         self.level, self.run, self.task, self.uid, self.caller = level, level.run, task, uid, caller
         self.name: str = task.name
-        self.settings, self.scope, self.max_concurrency = level.settings, level.scope, level.max_concurrency
+        self.settings, self.max_concurrency = level.settings, level.max_concurrency
+        scope = caller.scope if caller else level.scope
+        self.scope: Scope = self.settings.step_scope(scope, self.name) if self.settings.steps else scope
         self.finished = bool(task.writes)
         self.failed = False
         self.span: Span | None = None
@@ -72,8 +76,8 @@ class Step:
         return self.caller.owner if self.caller else self
 
     @property
-    def relay(self) -> Serving:
-        return Serving(self.settings)
+    def relay(self) -> Relay:
+        return relay_for(self.settings)
 
     @property
     def bound(self) -> Any:

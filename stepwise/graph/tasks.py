@@ -63,6 +63,7 @@ def read(walk: Walk, task: Task, uid: tuple[Hashable, ...], values: dict[str, An
     metadata = config["metadata"] | {"langgraph_node": task.name, "langgraph_step": Unknown(int)}
     values = walk.values if values is None else values
     context = r.context | {"config": config | {"metadata": metadata}, "state": values, "retrieving": False}
+    context["scope"] = walk.settings.step_scope(context["scope"], task.name)
     live = real.live[1] if real and real.live else {}
     pristine, r.heap.pristine = r.heap.pristine, real.pristine if real else None
     try:

@@ -206,7 +206,7 @@ def live(r: RunReader, level: Level) -> Walk:
     walk.cached = loop.cache is not None
     walk.context = tasks.context_of(loop.config, level.handlers) | {
         "tenant": level.scope.tenant,
-        "rescoped": level.scope != level.run.root.scope,
+        "scope": level.scope,
         "warms": Serving(level.settings).warms,
         "variables": level.variables,
     }

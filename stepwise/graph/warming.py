@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from stepwise.scout.findings import Foreseen
 from stepwise.serving.relay import Serving
-from stepwise.trace.model import Decision, Served
+from stepwise.trace.model import Decision
+from stepwise.trace.served import Served
 
 if TYPE_CHECKING:
     from stepwise.graph.run import Run
@@ -30,7 +31,7 @@ class Warming:
                 assert call.request.opening
                 request = call.request.opening()
                 relay = Serving(call.settings)
-                future = self._started[call.uid] = relay.warm(request, self.run.root.scope) if request else None
+                future = self._started[call.uid] = relay.warm(request, call.scope) if request else None
                 if future:
                     future.add_done_callback(partial(self._ended, call))
         return any(self._started.values())

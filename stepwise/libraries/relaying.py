@@ -22,10 +22,14 @@ class HttpxLine(Line):
     def __init__(self, library: ModuleType, onward: Callable[[Any], Any], *, blocking: bool) -> None:
         here = current.get()
         assert here
-        super().__init__(here.step.scope, blocking=blocking)
+        super().__init__(here.step.scope, here.step.run.task, blocking=blocking)
         self._library, self._onward, self._here = library, onward, here
         if span := here.meter or here.span:
             span.served = self.served
+
+    @property
+    def ahead(self) -> bool:
+        return bool((early := self._here.early) and not early.takers)
 
     async def wait(self, future: Future[T]) -> T:
         early = self._here.early

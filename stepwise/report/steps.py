@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from stepwise.plan.tree import Node, waited
-from stepwise.trace.model import Served
+from stepwise.trace.served import Served
 
 OUTSIDE = "(outside any step)"
 

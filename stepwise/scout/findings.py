@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from stepwise.calls.request import Effect, Request
 from stepwise.calls.table import Entry
+from stepwise.scopes import UNSET, Scope
 from stepwise.scout.values import NOTHING, Needs
 
 
@@ -81,6 +82,7 @@ class Foreseen:
     answer: Any = None  # the entry's outcome as this reading saw it
     made: bool = False  # the real run has already asked for it
     variables: Context | None = None  # the context variables that it would be made under
+    scope: Scope = UNSET
 
 
 @dataclass(eq=False, slots=True)

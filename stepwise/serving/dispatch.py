@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
 
 from stepwise.calls.relay import Line, Request, Response
 from stepwise.errors import StepwiseError
-from stepwise.routes import IN_PROCESS
 from stepwise.scopes import Scope
+from stepwise.sections.routes import IN_PROCESS
 from stepwise.serving import targets
 from stepwise.serving.bodies import Json, refusal
 from stepwise.serving.exchange import exchange
@@ -28,7 +29,23 @@ from stepwise.serving.targets import Target
 from stepwise.serving.threads import shared, submit
 from stepwise.serving.urls import Format, format_of
 from stepwise.settings import Settings
-from stepwise.trace.model import Served
+from stepwise.trace.served import Served
+
+
+@dataclass(frozen=True, slots=True)
+class Destination:
+    """A call as its target takes it (`body`), and as the caller made it (`form`, `asked`)."""
+
+    target: Target
+    body: Json
+    form: Format
+    asked: Json
+
+    async def for_caller(self, response: Response) -> Response:
+        """The target's reply in the caller's format."""
+        if response.status != 200 or self.target.form == self.form:
+            return response
+        return await translate_response(response, self.target.form, WRITERS[self.form](self.asked, self.body["model"]))
 
 
 async def dispatch(settings: Settings, request: Request, line: Line) -> Response:
@@ -41,6 +58,15 @@ async def dispatch(settings: Settings, request: Request, line: Line) -> Response
     if target and target.name and form:
         return await _route(settings, target, form, body, request, line)
     return await (exchange(settings, target, body, request, line) if target else line.send(request))
+
+
+def destination(settings: Settings, request: Request, scope: Scope) -> Destination | None:
+    """Where a call that can wait would go, for pools. None for a server that nothing is known of."""
+    form, body = format_of(request.url), _parsed(request)
+    target = _target(settings, request, form, body, scope)
+    if target is None or form is None:
+        return None
+    return Destination(target, _outgoing(target, form, body) if target.name else body, form, body)
 
 
 def warm(settings: Settings, request: Request, scope: Scope) -> Future[Served | None] | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stepwise.errors import StepwiseError
-from stepwise.routes import Endpoint
+from stepwise.sections.routes import Endpoint
 from stepwise.serving.formats import MALFORMED
 from stepwise.serving.llama import launch
 from stepwise.serving.llama.api import Api, root_of

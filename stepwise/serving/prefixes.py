@@ -18,7 +18,7 @@ from stepwise.serving.store import Store
 from stepwise.serving.targets import KEY_HEADERS, Target
 from stepwise.serving.threads import shared
 from stepwise.settings import Settings
-from stepwise.trace.model import Served
+from stepwise.trace.served import Served
 
 INDEX_MAX_MB = 100
 INTERACTIVE_WAIT_S, PATIENT_WAIT_S = 2.0, 60.0

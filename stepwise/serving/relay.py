@@ -18,7 +18,7 @@ from stepwise.serving import targets
 from stepwise.serving.threads import Worker, shared
 from stepwise.serving.urls import asks_a_model, format_of
 from stepwise.settings import Settings
-from stepwise.trace.model import Served
+from stepwise.trace.served import Served
 
 
 def prepare(settings: Settings) -> None:

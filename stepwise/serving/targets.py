@@ -12,8 +12,8 @@ from typing import Literal
 from stepwise.calls.relay import Request
 from stepwise.errors import StepwiseError
 from stepwise.libraries.clients import host_of, is_loopback
-from stepwise.routes import IN_PROCESS, Endpoint
 from stepwise.scopes import Scope
+from stepwise.sections.routes import IN_PROCESS, Endpoint
 from stepwise.serving.urls import PATHS, Format
 from stepwise.settings import Settings
 

@@ -11,6 +11,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from stepwise.trace.served import Served
+
 Kind = Literal["step", "model", "embedding", "retrieval", "tool", "http", "function"]
 How = Literal["direct", "early", "merged", "wasted"]
 Status = Literal["ok", "paused", "error", "cancelled"]
@@ -22,20 +24,6 @@ class Needs:
 
     after: list[int] = field(default_factory=list)  # the calls whose work must have ended
     since: int | None = None  # the step or call that the real run must have reached (its `asked_ms`)
-
-
-@dataclass(slots=True)
-class Served:
-    """Where a call was answered, and the server's own account of it. What is not known is None."""
-
-    endpoint: str | None = None  # set when a route chose it
-    model: str | None = None  # the model that the route asked for
-    prefill_ms: float | None = None
-    decode_ms: float | None = None
-    evaluated_tokens: int | None = None  # prompt tokens read for this call, stepwise's own requests included
-    reused_tokens: int | None = None  # prompt tokens that were not read again
-    held_ms: float | None = None  # waited for a slot, or for another call to read a shared prefix
-    cached: bool = False  # answered from the cache across runs
 
 
 @dataclass(slots=True)

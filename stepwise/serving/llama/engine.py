@@ -20,7 +20,7 @@ from stepwise.serving.formats.chat import ChatReader
 from stepwise.serving.formats.events import End, Event
 from stepwise.serving.llama.weights import DAMAGED, checked
 from stepwise.serving.prompts import agreeing
-from stepwise.trace.model import Served
+from stepwise.trace.served import Served
 
 WORTH_KEEPING = 64  # tokens
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from stepwise.calls.relay import Line, Response
 from stepwise.errors import StepwiseError
-from stepwise.routes import Endpoint
+from stepwise.sections.routes import Endpoint
 from stepwise.serving.bodies import STREAM, Json, refusal
 from stepwise.serving.formats import gathered
 from stepwise.serving.formats.chat import content_of

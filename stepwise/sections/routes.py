@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
+
+from stepwise.sections.base import Section
 
 IN_PROCESS = "llama-cpp-python"
 
 
-class Endpoint(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
+class Endpoint(Section):
     kind: Literal["llama.cpp", "openai", "anthropic", "llama-cpp-python"]
     url: str = ""
     model: str | None = None
@@ -23,6 +23,8 @@ class Endpoint(BaseModel):
     local: bool = False
     slots: int | None = Field(None, ge=1)
     cache_marks: bool | None = None  # None: only where the kind or the host shows that they are accepted
+    batch: bool | None = None  # whether it has its provider's batch API; None: only at the provider's own host
+    flex: bool = False  # whether its models are served on OpenAI's flex tier
 
     path: Path | None = None  # these three are for the in-process kind
     context: int = Field(8192, ge=1)
@@ -55,9 +57,7 @@ class Endpoint(BaseModel):
         return self
 
 
-class Route(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
-
+class Route(Section):
     models: tuple[str, ...] = Field(min_length=1)
     interactive: tuple[str, ...] = ()
     near_real_time: tuple[str, ...] = ()

@@ -1,0 +1,5 @@
+"""The commands for pools and their cost. Each imports its work when it is called."""
+
+import typer
+
+app = typer.Typer(rich_markup_mode=None)

@@ -1,0 +1,11 @@
+"""The relay that a run's model calls go through: each layer has one concern, and wraps the next."""
+
+from __future__ import annotations
+
+from stepwise.calls.relay import Relay
+from stepwise.serving.relay import Serving
+from stepwise.settings import Settings
+
+
+def relay_for(settings: Settings) -> Relay:
+    return Serving(settings)

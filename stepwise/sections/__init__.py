@@ -1,0 +1,1 @@
+"""The settings of each feature, which `stepwise.settings.Settings` gathers."""
