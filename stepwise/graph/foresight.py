@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
+from stepwise import scopes
 from stepwise.graph import walking
 from stepwise.graph.marker import LONG_READING, LONGEST_WAIT
 from stepwise.graph.outlook import Outlook, due, waits_of, waits_of_step
@@ -70,7 +71,7 @@ class Foresight:
                 memory.clear()
         r = RunReader(self, self.run.table, level.settings, deadline - time.thread_time())
         r.busy = self.run.scouting.busy
-        r.context = {"verdicts": self.verdicts, "loop": self.run.loop}
+        r.context = {"verdicts": self.verdicts, "loop": self.run.loop, "scope": scopes.UNSET}
         return r
 
     def read_running(self, level: Level, deadline: float, *, remembered_only: bool) -> Outlook:

@@ -55,7 +55,6 @@ class RunReader(Reader):
     def __init__(self, foresight: Foresight, table: Table, settings: Settings, seconds: float) -> None:
         super().__init__(seconds, settings)
         self.foresight, self.table, self.guessing = foresight, table, foresight.guessing
-        self.context["scope"] = scopes.UNSET
         self.calls: list[Foreseen] = []
         self.obstacles: list[Obstacle] = []
         self.waits: list[Needs] = []  # sets of answers, any one of which makes another reading worth while
