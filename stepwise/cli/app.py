@@ -11,7 +11,6 @@ from stepwise.cli.arguments import INPUT, AsJson, Target
 app = typer.Typer(
     help="See where a LangGraph run's time went, and run its independent work at once.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks can print local variables, keys included
     rich_markup_mode=None,
 )

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwise.errors import StepwiseError
+from stepwise.extras import require
 from stepwise.serving.bodies import Json
 from stepwise.serving.formats.chat import ChatReader
 from stepwise.serving.formats.events import End, Event
@@ -32,14 +33,7 @@ class _Kept:
 
 
 def binding() -> Any:
-    try:
-        import llama_cpp
-    except ImportError as error:
-        raise StepwiseError(
-            "An in-process endpoint needs llama-cpp-python. Install stepwise with its `local` extra, "
-            "or run the model with `stepwise serve`."
-        ) from error
-    return llama_cpp
+    return require("llama_cpp", extra="local", purpose="An in-process endpoint, unlike `stepwise serve`,")
 
 
 class Engine:

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from stepwise.errors import StepwiseError
+from stepwise.extras import require
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))?")
 _PREFERRED = ("q4_k_m", "q8_0", "")
@@ -37,8 +38,8 @@ def checked(path: Path) -> Path:
 
 def _download(repository: str, wanted: str | None) -> Path:
     import httpx2
-    import huggingface_hub as hub
 
+    hub = require("huggingface_hub", extra="hub", purpose="Downloading a model")
     try:
         parts = _parts(repository, hub.list_repo_files(repository), wanted)
         paths = [hub.hf_hub_download(repository, part) for part in parts]
