@@ -84,7 +84,9 @@ def test_every_setting_is_documented():
 
 def test_every_public_name_and_argument_is_documented():
     public = [getattr(stepwise, name) for name in stepwise.__all__]
-    keywords = [one for each in filter(inspect.isfunction, public) for one in inspect.signature(each).parameters.values()]
+    keywords = [
+        one for each in filter(inspect.isfunction, public) for one in inspect.signature(each).parameters.values()
+    ]
     assert undocumented([*stepwise.__all__, *(one.name for one in keywords if one.kind == one.KEYWORD_ONLY)]) == []
 
 
