@@ -91,6 +91,14 @@ def doctor(as_json: AsJson = False) -> None:
     raise typer.Exit(doctor_command(as_json))
 
 
+@app.command()
+def plugins(as_json: AsJson = False) -> None:
+    """List the plugins, and name any that failed to load."""
+    from stepwise.cli.plugins import plugins_command
+
+    raise typer.Exit(plugins_command(as_json))
+
+
 cache = typer.Typer(rich_markup_mode=None)
 app.add_typer(cache, name="cache")
 

@@ -36,6 +36,11 @@ EMBEDDINGS = (
     "langchain_ollama.OllamaEmbeddings",
     "langchain_core.DeterministicFakeEmbedding",
 )
+CLIENTS = (
+    "langchain_openai.embeddings.base.OpenAIEmbeddings",
+    "langchain_openai.embeddings.azure.AzureOpenAIEmbeddings",
+    "langchain_ollama.embeddings.OllamaEmbeddings",
+)
 _READS = ("similarity_search", "max_marginal_relevance_search", "get_by_ids")
 _WRITES = ("add_", "delete", "update_", "upsert", "merge_from", "reset_", "drop_", "create_")
 
@@ -203,10 +208,3 @@ def _plan_write(here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str
 def _write(r: Reader, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     r.effect("effect", f"{method.__name__} writes to a vector store")
     return Unknown()
-
-
-clients.builds(
-    "langchain_openai.embeddings.base.OpenAIEmbeddings",
-    "langchain_openai.embeddings.azure.AzureOpenAIEmbeddings",
-    "langchain_ollama.embeddings.OllamaEmbeddings",
-)

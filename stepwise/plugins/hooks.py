@@ -1,0 +1,62 @@
+"""The hooks, and the records that cross them. All of it is public, through `stepwise.extend`."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from stepwise.errors import StepwiseError
+from stepwise.sections.routes import Endpoint
+
+Fact = Literal["pure", "client", "harmless", "effect"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One thing that the user could change."""
+
+    code: str
+    message: str
+    fix: str | None = None
+    step: str | None = None
+    site: str | None = None  # the user's file:line
+    saving_ms: float | None = None  # an estimate, off the critical path of one run
+
+
+class EndpointError(StepwiseError):
+    """An endpoint refused a call or could not be reached. The HTTP status decides whether it is tried again."""
+
+    def __init__(self, message: str, *, status: int = 502, retry_after_s: float | None = None) -> None:
+        super().__init__(message)
+        self.status, self.retry_after_s = status, retry_after_s
+
+
+class EndpointKind(Protocol):
+    """Answers requests in OpenAI's chat format. It runs on an event loop that it must not block, and never retries."""
+
+    async def complete(self, endpoint: Endpoint, request: dict[str, Any]) -> dict[str, Any]:
+        """A `chat.completion`."""
+
+    def stream(self, endpoint: Endpoint, request: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        """Each `chat.completion.chunk`."""
+
+
+class Hooks(Protocol):
+    """A plugin is a module with functions of these names. `Trace` lies above this package, so it is `Any` here."""
+
+    def stepwise_taps(self) -> Mapping[str, Callable[[], None]]:
+        """By module name, what puts taps on a library. It is called once the app has imported that module."""
+
+    def stepwise_knowledge(self) -> Mapping[str, Fact]:
+        """By qualified name, what a function or class does, for the scout."""
+
+    def stepwise_endpoint_kinds(self) -> Mapping[str, EndpointKind]:
+        """By name, the values that an endpoint's `kind` may take."""
+
+    def stepwise_trace_readers(self) -> Mapping[str, Callable[[Path], Iterable[Any] | None]]:
+        """By format name, what gives the traces in a file, or None if the file is of another format."""
+
+    def stepwise_findings(self, traces: Sequence[Any]) -> Iterable[Finding]:
+        """What an audit should say of these runs."""
