@@ -1,0 +1,1 @@
+"""Holding calls that can wait, and sending them together."""
