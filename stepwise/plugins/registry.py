@@ -23,7 +23,7 @@ BUILT_IN: dict[str, tuple[str, ...]] = {
     "taps": ("stepwise.libraries",),
     "knowledge": ("stepwise.libraries",),
     "endpoint_kinds": (),
-    "trace_readers": (),
+    "trace_readers": ("stepwise.trace.readers",),
     "findings": (),
 }
 

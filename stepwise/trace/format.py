@@ -56,6 +56,10 @@ def encode(trace: Trace) -> bytes:
 
 def read(path: Path) -> list[Loaded]:
     """The runs in a file, in the order written. There is at least one."""
+    return decode(text_of(path), str(path))
+
+
+def text_of(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = b"" if (large := path.stat().st_size > MAX_FILE_BYTES) else file.read(MAX_FILE_BYTES)
@@ -63,7 +67,7 @@ def read(path: Path) -> list[Loaded]:
         raise StepwiseError(f"{path} cannot be read: {error.strerror}.") from error
     if large:
         raise StepwiseError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes for a trace file.")
-    return decode(data.decode("utf-8-sig", errors="replace"), str(path))
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def decode(text: str, source: str) -> list[Loaded]:

@@ -82,6 +82,7 @@ class Trace:
     total_ms: float = 0.0
     status: Status = "ok"
     error: str | None = None
+    source: str | None = None  # the other tool's format, for a run whose dependencies are inferred
     speculate: bool = False
     latency: str = "interactive"
     tenant: str | None = None

@@ -1,0 +1,111 @@
+"""Loads runs by whatever names them: a stored run's id, a file in any known format, or a folder of such files.
+
+Another tool's file becomes a `Trace` in three stages:
+
+    harvest    finds the records at any depth      otlp, jaeger, langsmith and langfuse turn each into a `Raw`
+    assemble   mends parents and clocks, folds framework noise and counts each model call once
+    infer      guesses which calls needed which answers
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from stepwise import plugins
+from stepwise.errors import StepwiseError
+from stepwise.trace import format, store
+from stepwise.trace.format import Loaded
+from stepwise.trace.model import Trace
+from stepwise.trace.readers import harvest
+
+SUFFIXES = (".json", ".jsonl", ".ndjson")
+HEAD_BYTES = 1_000_000
+
+_OWN_MARKS = (re.compile(r'"run"\s*:\s*\{'), re.compile(r'"version"\s*:'), re.compile(r'"(?:graph|spans)"\s*:\s*["\d]'))
+
+
+def stepwise_trace_readers() -> dict[str, Callable[[Path], list[Loaded] | None]]:
+    """The other tools share a reader, so that a large file is parsed once."""
+    return {"stepwise": _own, ", ".join(harvest.NAMES): harvest.read}
+
+
+def load(name: str | None, home: Path) -> list[Loaded]:
+    """At least one run, the oldest first. `FILE#ID` picks from a file by the start of an id."""
+    if name and os.path.exists(name):
+        return read(Path(name))
+    file, _, prefix = (name or "").rpartition("#")
+    if not (file and os.path.exists(file)):
+        return [store.find(home, name)]
+    runs = read(Path(file))
+    found = [run for run in runs if run.trace.id == prefix] or [run for run in runs if run.trace.id.startswith(prefix)]
+    if len(found) != 1:
+        some = ", ".join(run.trace.id for run in (found or runs)[:3])
+        fault = "several runs whose ids begin" if found else "no run whose id begins"
+        raise StepwiseError(f"{file} holds {fault} with {prefix!r}. Its ids include {some}.")
+    return found
+
+
+def load_one(name: str | None, home: Path) -> Loaded:
+    """The latest of the runs that `name` stands for."""
+    *earlier, last = load(name, home)
+    if earlier:
+        last.warnings.append(f"{name} holds {len(earlier) + 1:,} runs, and this is the last. FILE#ID picks another.")
+    return last
+
+
+def read(path: Path) -> list[Loaded]:
+    """The runs in a file, or in the trace files directly inside a folder."""
+    try:
+        runs = _folder(path) if path.is_dir() else _file(path)
+    except OSError as error:
+        raise StepwiseError(f"{path} cannot be read: {error.strerror}.") from error
+    return sorted(runs, key=lambda run: run.trace.started_at)
+
+
+def _folder(folder: Path) -> list[Loaded]:
+    runs: list[Loaded] = []
+    skipped: list[str] = []
+    for path in sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and path.is_file()):
+        try:
+            runs += read(path)
+        except StepwiseError as error:
+            skipped.append(f"Skipped a file: {error}")
+    if not runs:
+        raise StepwiseError(f"{folder} holds no trace file named *.json or *.jsonl. {''.join(skipped[:1])}".strip())
+    max(reversed(runs), key=lambda run: run.trace.started_at).warnings += skipped
+    return runs
+
+
+def _file(path: Path) -> list[Loaded]:
+    if not path.is_file():
+        raise StepwiseError(f"{path} is not a regular file. Save the trace to one first.")
+    readers, refusal = plugins.trace_readers(), None
+    for name, reader in readers.items():
+        try:
+            found = reader(path)
+        except harvest.UnreadableError as error:  # a plugin may yet know the file
+            found, refusal = None, error
+        if found:
+            return [_loaded(each, name) for each in found]
+    known = ", ".join(readers)
+    raise StepwiseError(f"{path} {refusal or 'holds no trace'}. The formats read are: {known}.")
+
+
+def _loaded(found: object, source: str) -> Loaded:
+    if isinstance(found, Loaded):
+        return found
+    if not isinstance(found, Trace):
+        raise StepwiseError(f"The reader of {source} gave a {type(found).__name__}, not a Trace. Upgrade its plugin.")
+    found.source = found.source or source
+    return Loaded(found)
+
+
+def _own(path: Path) -> list[Loaded] | None:
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    text = head.decode(json.detect_encoding(head), errors="replace")
+    return format.read(path) if all(mark.search(text) for mark in _OWN_MARKS) else None

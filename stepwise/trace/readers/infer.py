@@ -1,0 +1,88 @@
+"""Guesses which calls needed which answers, in a trace that recorded only their order and their text.
+
+Order is the rule, and text the exception. An earlier call is passed over only if its answer can be followed:
+a run of its words turns up in some later call's input, and none does in this one's. An answer that turns up
+nowhere may have picked a branch, and a tool or an HTTP call may have had an effect, so those are waited for.
+
+    summarise(A) ──▶ summarise(B) ──▶ combine        the second prompt quotes nothing of the first answer
+         ╰┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄┄╯             and the third quotes both
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from stepwise.trace.model import Needs, Span, Trace
+
+PHRASE = 4  # words
+MAX_CALLS = 300
+MAX_CHARACTERS = 1_000_000
+
+_WORD = re.compile(r"\\[nrt]|(\w+)")  # an escaped line break is a space
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    span: Span
+    asked: list[str]
+    answered: list[str]
+    phrases: set[int]  # those of its input
+    brought: set[int]  # those of its answer that its input did not have
+
+
+def infer(trace: Trace) -> None:
+    by_id = {span.id: span for span in trace.spans}
+    outer = [span for span in trace.spans if span.kind != "step" and _is_outermost(span, by_id)]
+    if not 1 < len(outer) <= MAX_CALLS or any(span.how != "direct" for span in outer):
+        return
+    texts = [_texts(span.content or {}) for span in outer]
+    if sum(len(asked) + len(answered) for asked, answered in texts) > MAX_CHARACTERS:
+        return
+    calls = [_call(span, *text) for span, text in zip(outer, texts, strict=True)]
+    followed = {call for call in calls if _is_read(call) and any(_quotes(later, call) for later in calls)}
+    for call in filter(_is_read, calls):
+        before = [other for other in calls if other is not call and other.span.end_ms <= call.span.start_ms]
+        needed = [other for other in before if other not in followed or _quotes(call, other) or _echoes(call, other)]
+        if len(needed) < len(before):
+            passed = min((other.span for other in before if other not in needed), key=lambda span: span.start_ms)
+            if all(other.span.end_ms < max(each.span.end_ms for each in before) for other in needed):
+                call.span.needs = Needs([other.span.id for other in needed], since=passed.id)
+
+
+def _is_outermost(span: Span, by_id: dict[int, Span]) -> bool:
+    return span.parent is None or by_id[span.parent].kind == "step"
+
+
+def _is_read(call: _Call) -> bool:
+    return call.span.kind in ("model", "retrieval") and bool(call.asked) and call.span.status == "ok"
+
+
+def _quotes(later: _Call, earlier: _Call) -> bool:
+    return later.span.start_ms >= earlier.span.end_ms and not earlier.brought.isdisjoint(later.phrases)
+
+
+def _echoes(later: _Call, earlier: _Call) -> bool:
+    """A query of a few words has no phrase to match, so its words are looked for one by one."""
+    return len(later.asked) <= 3 * PHRASE and not (set(earlier.answered) - set(earlier.asked)).isdisjoint(later.asked)
+
+
+def _call(span: Span, asked: str, answered: str) -> _Call:
+    sent, received = _words(asked), _words(answered)
+    phrases = _phrases(sent)
+    return _Call(span, sent, received, phrases, _phrases(received) - phrases)
+
+
+def _texts(content: dict[str, Any]) -> tuple[str, str]:
+    sent = content.get("input", "")
+    asked = sent if type(sent) is str else "\n".join(message["content"] for message in sent)
+    return asked, "\n".join([content.get("output", ""), *content.get("tool_arguments", ())])
+
+
+def _words(text: str) -> list[str]:
+    return list(filter(None, _WORD.findall(text.lower())))
+
+
+def _phrases(words: list[str]) -> set[int]:
+    return set(map(hash, zip(*(words[skip:] for skip in range(PHRASE)), strict=False)))

@@ -1,0 +1,103 @@
+"""Langfuse observations: a download from its UI, its API's replies, a table export or an ingestion batch."""
+
+from __future__ import annotations
+
+from stepwise.trace.model import Kind
+from stepwise.trace.readers import conventions, frameworks, messages
+from stepwise.trace.readers.raw import (
+    NO_USAGE,
+    Format,
+    Json,
+    Raw,
+    Usage,
+    count,
+    dig,
+    first,
+    instant,
+    parsed,
+    started,
+    usage_of,
+    word,
+)
+
+_START = ("startTime", "start_time")
+_TRACE = ("traceId", "trace_id")
+_PARENT = ("parentObservationId", "parent_observation_id")
+_CACHED = ("input_cache_read", "input_cached_tokens", "cache_read_input_tokens", "prompt_details.cache_read")
+
+
+class Langfuse(Format):
+    name = "Langfuse"
+
+    def take(self, record: Json) -> object:
+        if "id" not in record:
+            return None
+        if type(said := record.get("type")) is not str:
+            if "timestamp" in record and not record.keys().isdisjoint(("projectId", "htmlPath", "observations")):
+                self._title(record)
+            return None
+        if said.endswith(("-create", "-update")) and dig(record, "body", "id") and said != "score-create":
+            if said == "trace-create":
+                self._title(record["body"])
+                return None
+            return self.add_piece({"type": said.partition("-")[0].upper()} | record["body"])
+        if said.isupper() and first(record, _START) and not record.keys().isdisjoint(_TRACE + _PARENT):
+            return self.add(record)
+        return None
+
+    def _title(self, trace: Json) -> None:
+        self.titles[word(trace["id"]) or ""] = word(trace.get("name")) or ""
+
+    def span(self, record: Json) -> Raw:
+        said, metadata = str(record["type"]).lower(), parsed(record.get("metadata"))
+        start, end = started(first(record, _START)), instant(first(record, ("endTime", "end_time")))
+        trace, parent = word(first(record, _TRACE)), word(first(record, _PARENT))
+        raw = Raw(trace, word(record["id"]) or "", parent, word(record.get("name")) or "", start, end)
+        raw.kind, raw.usage = conventions.KINDS.get(said), _usage(record)
+        raw.scope = word(dig(metadata, "scope", "name"))
+        if said == "event":
+            raw.end, raw.plumbing = start, True
+        elif raw.kind is None:  # older versions call everything but a generation a span
+            raw.kind = _kind(record, metadata)
+        frameworks.place(raw, metadata, dig(metadata, "tags"))
+        if raw.kind in ("model", "embedding"):
+            raw.label = word(first(record, ("model", "providedModelName", "provided_model_name")))
+            raw.provider = word(dig(metadata, "ls_provider"))
+            raw.first_token = instant(first(record, ("completionStartTime", "completion_start_time")))
+        if raw.kind == "model":
+            raw.content = messages.exchange(record.get("input"), record.get("output"))
+        elif raw.kind in ("tool", "retrieval"):
+            raw.content = messages.plain(record.get("input"), record.get("output"))
+        if record.get("level") == "ERROR":
+            raw.fail(first(record, ("statusMessage", "status_message")))
+        return raw
+
+
+def _kind(record: Json, metadata: object) -> Kind | None:
+    if dig(metadata, "ls_retriever_name"):
+        return "retrieval"
+    if dig(parsed(record.get("output")), "tool_call_id"):
+        return "tool"
+    if type(attributes := parsed(dig(metadata, "attributes"))) is dict:
+        return conventions.said_kind(attributes)
+    return None
+
+
+def _usage(record: Json) -> Usage:
+    """Langfuse puts each token under one key, so the input is the sum of the keys that say "input"."""
+    told = parsed(first(record, ("usageDetails", "usage_details", "providedUsageDetails")))
+    counts = {key: count(value) or 0 for key, value in told.items()} if type(told) is dict else {}
+    if "input" in counts or "output" in counts:
+        sent, received = counts.get("input", 0), counts.get("output", 0)
+        if sent + received != counts.get("total"):  # or the other keys are parts of these, as in older SDKs
+            sent = sum(tokens for key, tokens in counts.items() if "input" in key)
+            received = sum(tokens for key, tokens in counts.items() if "output" in key)
+        usage = usage_of(sent, received, first(counts, _CACHED))
+    else:
+        flat = {**record, **counts, **(record["usage"] if type(record.get("usage")) is dict else {})}
+        tokens = dig(record, "usage", "unit") in (None, "TOKENS")  # not characters, seconds or images
+        sent = dig(record, "usage", "input") or first(flat, ("promptTokens", "prompt_tokens", "inputUsage"))
+        received = dig(record, "usage", "output")
+        received = received or first(flat, ("completionTokens", "completion_tokens", "outputUsage"))
+        usage = usage_of(sent, received) if tokens else NO_USAGE
+    return usage if any(usage) else NO_USAGE  # zeros stand for "not reported"

@@ -1,0 +1,104 @@
+"""LangSmith runs: whole as `list_runs` gives them, nested under `child_runs`, or as posts and patches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stepwise.trace.readers import conventions, frameworks, messages
+from stepwise.trace.readers.raw import (
+    NO_USAGE,
+    Format,
+    Json,
+    Raw,
+    Usage,
+    dig,
+    first,
+    instant,
+    listed,
+    started,
+    usage_of,
+    word,
+)
+
+
+class LangSmith(Format):
+    name = "LangSmith"
+
+    def take(self, record: Json) -> object:
+        if "run_type" in record:
+            known = "start_time" in record
+        else:
+            known = "end_time" in record and ("dotted_order" in record or self._patches(record))
+        if not known or (key := word(first(record, ("id", "run_id")))) is None:
+            return None
+        record["id"] = key
+        for child in listed(record.pop("child_runs", None)):
+            if type(child) is Raw:
+                child.parent = child.parent or key
+        if record.get("run_type") and record.get("end_time") and key not in self.pieces:
+            return self.add(record)
+        return self.add_piece(record)
+
+    def _patches(self, record: Json) -> bool:
+        return word(first(record, ("id", "run_id"))) in self.pieces
+
+    def span(self, record: Json) -> Raw:
+        lineage = [part.partition("Z")[2] for part in str(record.get("dotted_order") or "").split(".")]
+        parent = word(record.get("parent_run_id")) or (word(lineage[-2]) if len(lineage) > 1 else None)
+        trace = word(record.get("trace_id")) or word(lineage[0])
+        start, end = started(record.get("start_time")), instant(record.get("end_time"))
+        raw = Raw(trace, record["id"], parent, word(record.get("name")) or "", start, end)
+        said = word(record.get("run_type")) or ""
+        raw.kind, raw.plumbing = conventions.KINDS.get(said, "step"), said in ("prompt", "parser")
+        metadata = dig(record, "extra", "metadata") or record.get("metadata")
+        frameworks.place(raw, metadata, record.get("tags"))
+        raw.usage = _usage(record)
+        if raw.kind in ("model", "embedding"):
+            _model(raw, record, metadata)
+        elif raw.kind != "step":
+            raw.content = messages.plain(record.get("inputs"), record.get("outputs"))
+        if raw.kind != "model" and not any(raw.usage):  # the service writes zeros on every run
+            raw.usage = NO_USAGE
+        raw.retries = sum(dig(event, "name") == "retry" for event in listed(record.get("events")))
+        if record.get("error") or record.get("status") == "error":
+            raw.fail(record.get("error"))
+        return raw
+
+
+def _model(raw: Raw, record: Json, metadata: Any) -> None:
+    settings, outputs = dig(record, "extra", "invocation_params"), record.get("outputs")
+    raw.label = word(dig(metadata, "ls_model_name") or first(settings, ("model", "model_name", "model_id")))
+    raw.provider = word(dig(metadata, "ls_provider"))
+    answer = dig(outputs, "generations", 0, 0, "message")
+    answer = dig(answer, "kwargs") or answer
+    reports = (
+        dig(answer, "usage_metadata"),
+        dig(outputs, "usage_metadata"),
+        dig(metadata, "usage_metadata"),
+        first(dig(outputs, "llm_output"), ("token_usage", "usage")),
+        dig(outputs, "llmOutput", "tokenUsage"),
+        first(dig(answer, "response_metadata"), ("token_usage", "usage")),
+        dig(outputs, "usage"),
+        record.get("token_usage"),
+    )
+    found = (raw.usage, *map(_usage, reports))
+    raw.usage = max(found, key=lambda usage: (any(usage), usage[2] is not None))
+    tokens = (event.get("time") for event in listed(record.get("events")) if dig(event, "name") == "new_token")
+    raw.first_token = instant(record.get("first_token_time") or next(tokens, None))
+    if raw.kind == "model":
+        inputs = record.get("inputs")
+        raw.content = messages.exchange(inputs, outputs, dig(settings, "tools"), dig(inputs, "system"))
+
+
+def _usage(told: Any) -> Usage:
+    if type(told) is not dict:
+        return NO_USAGE
+    details = first(told, ("input_token_details", "prompt_token_details", "prompt_tokens_details"))
+    details = details or told.get("input_tokens_details")
+    return usage_of(
+        first(told, ("input_tokens", "prompt_tokens", "promptTokens")),
+        first(told, ("output_tokens", "completion_tokens", "completionTokens")),
+        told.get("cache_read_input_tokens", first(details, ("cache_read", "cached_tokens"))),
+        told.get("cache_creation_input_tokens"),
+        apart="input_tokens" in told and "cache_read_input_tokens" in told,
+    )

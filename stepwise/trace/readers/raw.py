@@ -1,0 +1,187 @@
+"""A span as another tool recorded it, and the means to take values from JSON that nobody has checked."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from stepwise.trace.format import MAX_NUMBER
+from stepwise.trace.model import Kind, Status
+
+Json = dict[str, Any]
+Usage = tuple[int | None, int | None, int | None]  # input (cached ones included), output, cached
+NO_USAGE: Usage = (None, None, None)
+MS = 1_000_000
+MAX_NAME = 200
+AI_CALLS = ("model", "embedding", "retrieval", "tool")
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_LAST_NS = 4 * 10**18  # the year 2096
+_ERROR_CLASS = re.compile(r"(?:\w+\.)*([A-Z]\w*(?:Error|Exception|Interrupt|Command|Timeout|Exit))\b")
+_NOT_FAILURES: dict[str, Status] = {
+    "GraphInterrupt": "paused",
+    "NodeInterrupt": "paused",
+    "ParentCommand": "ok",
+    "CancelledError": "cancelled",
+    "GeneratorExit": "cancelled",
+}
+
+
+@dataclass(slots=True, eq=False)
+class Raw:
+    """Times are nanoseconds since the epoch."""
+
+    trace: str | None
+    id: str
+    parent: str | None
+    name: str
+    start: int
+    end: int | None
+    kind: Kind | None = None  # None where no convention says what the span is
+    plumbing: bool = False  # a framework's own, of no interest in itself
+    label: str | None = None  # the model, tool or step, where the span's name is not that
+    status: Status = "ok"
+    error: str | None = None
+    usage: Usage = NO_USAGE
+    first_token: int | None = None
+    retries: int = 0
+    provider: str | None = None
+    host: str | None = None
+    content: Json | None = None
+    scope: str | None = None  # the instrumentation that made it
+    reply: str | None = None  # the provider's id for the answer
+    ours: Json | None = None  # the `stepwise.*` attributes of a span that we exported
+    children: list[Raw] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def stop(self) -> int:
+        return self.start if self.end is None else self.end
+
+    def fail(self, *told: object) -> None:
+        """Only the exception's class is kept, since its text may hold a credential."""
+        found = (_ERROR_CLASS.search(each[:MAX_NAME]) for each in told if isinstance(each, str))
+        name = next((match[1] for match in found if match), None)
+        self.status = _NOT_FAILURES.get(name or "", "error")
+        self.error = name if self.status == "error" else None
+
+
+class Format:
+    """Collects one format's spans. It is shown every JSON object of a file, the innermost first."""
+
+    name: str
+
+    def __init__(self) -> None:
+        self.spans: list[Raw] = []
+        self.pieces: dict[str, Json] = {}  # records sent in parts, a start and then an end, by id
+        self.titles: dict[str, str] = {}  # by trace id
+
+    def take(self, record: Json) -> object:
+        """What stands for the record in the JSON around it, or None if it is not a span of this format."""
+        raise NotImplementedError
+
+    def span(self, record: Json) -> Raw:
+        raise NotImplementedError
+
+    def add(self, record: Json) -> Raw:
+        self.spans.append(raw := self.span(record))
+        return raw
+
+    def add_piece(self, record: Json) -> bool:
+        whole = self.pieces.setdefault(str(record["id"]), {})
+        whole.update({key: value for key, value in record.items() if value not in (None, {}, [])})
+        return True
+
+
+def dig(value: Any, *path: str | int) -> Any:
+    """None where the path leads nowhere."""
+    for key in path:
+        if type(value) is dict:
+            value = value.get(key)
+        elif type(value) is list and type(key) is int and key < len(value):
+            value = value[key]
+        else:
+            return None
+    return value
+
+
+def first(record: Any, keys: Iterable[str]) -> Any:
+    if type(record) is dict:
+        for key in keys:
+            if (value := record.get(key)) is not None:
+                return value
+    return None
+
+
+def listed(value: Any) -> list[Any]:
+    return value if type(value) is list else []
+
+
+def word(value: Any) -> str | None:
+    """A name or an id."""
+    return (str(value)[:MAX_NAME] or None) if type(value) in (str, int) else None
+
+
+def number(value: Any) -> float | None:
+    """OTLP spells its integers as strings."""
+    try:
+        found = None if value is None or type(value) is bool else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return found if found is not None and 0 <= found < MAX_NUMBER else None
+
+
+def count(value: Any) -> int | None:
+    return None if (found := number(value)) is None else int(found)
+
+
+def parsed(value: Any) -> Any:
+    """The JSON inside a string, which exporters wrap up to twice. Any other value is itself."""
+    while type(value) is str and value[:1] in ("{", "[", '"'):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            break
+    return value
+
+
+def nanoseconds(value: Any, unit: int = 1) -> int:
+    """A time given as a count of `unit` nanoseconds since the epoch."""
+    whole = int(value) if type(value) is str and value.isdigit() else value
+    found = round((whole if type(whole) is int else float(whole)) * unit)
+    if not 0 <= found < _LAST_NS:
+        raise ValueError("a time is out of range")
+    return found
+
+
+def instant(value: Any) -> int | None:
+    """An ISO time, in UTC unless it says otherwise, or milliseconds since the epoch as JavaScript writes them."""
+    if value is None or value == "":
+        return None
+    if type(value) is not str:
+        return nanoseconds(value, MS)
+    time = datetime.fromisoformat(value)
+    return nanoseconds(((time if time.tzinfo else time.replace(tzinfo=UTC)) - _EPOCH) // _MICROSECOND, 1000)
+
+
+def started(value: Any) -> int:
+    if (found := instant(value)) is None:
+        raise ValueError("a span has no start")
+    return found
+
+
+def usage_of(sent: Any, received: Any, cached: Any = None, written: Any = None, *, apart: bool = False) -> Usage:
+    """Anthropic counts the prompt's cached tokens `apart`, and some instrumentations pass that on unsaid."""
+    sent, cached, written = count(sent), count(cached), count(written)
+    extra = (cached or 0) + (written or 0)
+    if sent is not None and (apart or extra > sent):
+        sent += extra
+    return sent, count(received), cached
