@@ -35,6 +35,21 @@ class Scope:
         """Whether some servers are out of bounds."""
         return self.local_only or self.regions is not None
 
+    def allows(self, *, local: bool, region: str | None) -> bool:
+        """Whether a server is within bounds. A local one that names no region is where the data already is."""
+        within = self.regions is None or region in self.regions or (local and region is None)
+        return within and (local or not self.local_only)
+
+    def refusal(self, problem: str) -> str:
+        """The words for a call that would go out of bounds."""
+        bounds = {"is local_only": "`local = true`"} if self.local_only else {}
+        if self.regions is not None:
+            bounds[f"has regions = {sorted(self.regions)}"] = "a `region` among those"
+        return (
+            f"This run {' and '.join(bounds)}, and {problem}. "
+            f"In stepwise.toml, route the model to an endpoint that has {' and '.join(bounds.values())}."
+        )
+
     @property
     def restrictions(self) -> dict[str, Any]:
         """What no inner scope may lift, as `narrowed` takes it."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -61,6 +61,10 @@ class Line(ABC):
         """Whether this is an early call that the real run has not yet asked for."""
         return False
 
+    def when_asked(self, action: Callable[[], object]) -> None:
+        """Run `action` once this call is no longer `ahead`. It must be quick, and harmless if it runs twice."""
+        action()
+
     @abstractmethod
     async def send(self, request: Request) -> Response:
         """Send through the caller's own transport. The body may have been changed, the URL not."""
@@ -100,8 +104,8 @@ class Relay(Protocol):
 
     async def handle(self, request: Request, line: Line) -> Response: ...
 
-    def is_local(self, host: str | None) -> bool:
-        """Whether a `local_only` run may send to this host and port."""
+    def allows(self, host: str | None, scope: Scope) -> bool:
+        """Whether a run under `local_only` or `regions` may send to this host and port."""
 
     def reroutes(self, model: str, scope: Scope) -> bool:
         """Whether a route would take a call for this model."""
@@ -115,3 +119,35 @@ class Relay(Protocol):
 
     def shelf(self, kind: str, scope: Scope) -> Shelf | None:
         """The cache across runs, if the user asked for it."""
+
+
+class Layer:
+    """A relay that passes everything on to the next. A subclass overrides what it takes part in."""
+
+    def __init__(self, inner: Relay) -> None:
+        self.inner = inner
+
+    def wants(self, url: str, scope: Scope) -> bool:
+        return self.inner.wants(url, scope)
+
+    def notice(self, url: str, server: str | None) -> None:
+        self.inner.notice(url, server)
+
+    async def handle(self, request: Request, line: Line) -> Response:
+        return await self.inner.handle(request, line)
+
+    def allows(self, host: str | None, scope: Scope) -> bool:
+        return self.inner.allows(host, scope)
+
+    def reroutes(self, model: str, scope: Scope) -> bool:
+        return self.inner.reroutes(model, scope)
+
+    @property
+    def warms(self) -> bool:
+        return self.inner.warms
+
+    def warm(self, request: Request, scope: Scope) -> Future[Served | None] | None:
+        return self.inner.warm(request, scope)
+
+    def shelf(self, kind: str, scope: Scope) -> Shelf | None:
+        return self.inner.shelf(kind, scope)

@@ -30,6 +30,7 @@ class Entry:
         self.span: Span | None = None  # of the first to take it
         self.merged: list[Span] = []  # of the others
         self.takers = 0
+        self.on_taken: list[Callable[[], object]] = []
         self.taker: Any = None  # the step that last asked for it
         self.waiters = 0
         self.ended = False
@@ -111,6 +112,8 @@ class Table:
                 found = None if on_loop or (locked and found.early) else found
             entry = found or self.add(request, now, early=False)
             entry.takers += 1
+            while entry.on_taken:
+                entry.on_taken.pop()()
             return entry, found is None
 
     def fresh_reads(self) -> list[Entry]:

@@ -172,13 +172,10 @@ def on_httpx(client: Any) -> bool:
 def check_allowed(here: Here, host: str | None, name: str, client: Any = None) -> None:
     """`client` is given for a model call, which a route may send elsewhere."""
     step = here.step
-    if not step.scope.local_only or step.relay.is_local(host):
+    if not step.scope.confined or step.relay.allows(host, step.scope):
         return
     if not (client and step.relay.reroutes(name, step.scope) and on_httpx(client)):
-        raise StepwiseError(
-            f"This run is local_only, and {name} would go to {host or 'its provider'}. "
-            "Point the model at a server on this machine, route it to a local endpoint, or drop local_only."
-        )
+        raise StepwiseError(step.scope.refusal(f"{name} would go to {host or 'its provider'}"))
 
 
 def build(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any], kind: type | None = None) -> Any:

@@ -31,6 +31,12 @@ class HttpxLine(Line):
     def ahead(self) -> bool:
         return bool((early := self._here.early) and not early.takers)
 
+    def when_asked(self, action: Callable[[], object]) -> None:
+        if early := self._here.early:
+            early.on_taken.append(action)
+        if not self.ahead:
+            action()
+
     async def wait(self, future: Future[T]) -> T:
         early = self._here.early
         if not (early and self._blocking):

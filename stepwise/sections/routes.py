@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
+from stepwise.scopes import Scope
 from stepwise.sections.base import Section
 
 IN_PROCESS = "llama-cpp-python"
@@ -21,6 +22,7 @@ class Endpoint(Section):
     model: str | None = None
     api_key_env: str | None = Field(None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     local: bool = False
+    region: str | None = Field(None, min_length=1)
     slots: int | None = Field(None, ge=1)
     cache_marks: bool | None = None  # None: only where the kind or the host shows that they are accepted
     batch: bool | None = None  # whether it has its provider's batch API; None: only at the provider's own host
@@ -33,6 +35,9 @@ class Endpoint(Section):
     @property
     def is_local(self) -> bool:
         return self.local or self.kind == IN_PROCESS
+
+    def within(self, scope: Scope) -> bool:
+        return scope.allows(local=self.is_local, region=self.region)
 
     @field_validator("url")
     @classmethod

@@ -83,8 +83,7 @@ def _target(settings: Settings, request: Request, form: Format | None, body: Jso
     if form and isinstance(model := body.get("model"), str):
         for name in targets.candidates(settings, model, scope):
             return targets.routed(name, settings.endpoints[name], request, form)
-    if scope.local_only:
-        targets.check_local(settings, request.url)
+    targets.check_allowed(settings, request.url, scope)
     endpoint = targets.known(settings, request.url)
     return Target(endpoint, form, request.url, request.headers) if endpoint and form and body else None
 

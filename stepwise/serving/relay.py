@@ -38,7 +38,7 @@ class Serving:
         self._settings = settings
 
     def wants(self, url: str, scope: Scope) -> bool:
-        if scope.local_only and asks_a_model(url):
+        if scope.confined and asks_a_model(url):
             return True
         routing = self._settings.mode == "on" and bool(self._settings.routes)
         return format_of(url) is not None and (routing or targets.known(self._settings, url) is not None)
@@ -59,8 +59,8 @@ class Serving:
             self.notice(request.url, response.headers.get("server"))
         return response
 
-    def is_local(self, host: str | None) -> bool:
-        return targets.is_local(self._settings, host)
+    def allows(self, host: str | None, scope: Scope) -> bool:
+        return targets.allows(self._settings, host, scope)
 
     def reroutes(self, model: str, scope: Scope) -> bool:
         return bool(targets.candidates(self._settings, model, scope))

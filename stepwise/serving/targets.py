@@ -66,21 +66,18 @@ def candidates(settings: Settings, model: str, scope: Scope) -> list[str]:
     routes = settings.routes if settings.mode == "on" else ()
     route = next((route for route in routes if route.covers(model)), None)
     listed = route.listed(scope.latency) if route else ()
-    return [name for name in listed if settings.endpoints[name].is_local or not scope.local_only]
+    return [name for name in listed if settings.endpoints[name].within(scope)]
 
 
-def is_local(settings: Settings, host: str | None) -> bool:
+def allows(settings: Settings, host: str | None, scope: Scope) -> bool:
     """The settings decide for a host that they describe, since a port on loopback may be a tunnel."""
-    described = [each.local for each in settings.endpoints.values() if each.url and host_of(each.url) == host]
-    return all(described) if described else is_loopback(host)
+    described = [each.within(scope) for each in settings.endpoints.values() if each.url and host_of(each.url) == host]
+    return all(described) if described else scope.allows(local=is_loopback(host), region=None)
 
 
-def check_local(settings: Settings, url: str) -> None:
-    if not is_local(settings, host_of(url)):
-        raise StepwiseError(
-            f"This run is local_only, and its model call would go to {host_of(url)}. "
-            "In stepwise.toml, route the model to an endpoint that has `local = true`."
-        )
+def check_allowed(settings: Settings, url: str, scope: Scope) -> None:
+    if scope.confined and not allows(settings, host_of(url), scope):
+        raise StepwiseError(scope.refusal(f"its model call would go to {host_of(url)}"))
 
 
 def routed(name: str, endpoint: Endpoint, request: Request, form: Format) -> Target:
