@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stepwise.calls.relay import Relay
 from stepwise.calls.request import Effect, Request
@@ -64,6 +64,9 @@ class Step(Protocol):
         """The step waited for a rate limiter. The next call that it makes reports that."""
 
     def open(self, request: Request, parent: Span | None) -> Span: ...
+
+    def note(self, request: Request, span: Span, value: Any) -> None:
+        """A call of the real run has ended."""
 
     def arrive(self, request: Request, span: Span, here: Here) -> Arrival:
         """Count the effects that came before this call, and take its entry."""

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import hashlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from operator import itemgetter
 from typing import Any
 
@@ -51,6 +51,16 @@ def exact_key(*parts: Any) -> bytes | None:
         return key_of(*parts, exact=True)
     except Unkeyable:
         return None
+
+
+def sketch(value: Any, other: Callable[[Any], Hashable], depth: int = 3) -> Hashable:
+    """A quick stand-in for a key: small data as it is, and `other` of the rest."""
+    cls = type(value)
+    if cls in _SCALARS:
+        return value  # type: ignore[no-any-return]
+    if cls not in (list, tuple, dict) or len(value) > 32 or not depth:
+        return other(value)
+    return tuple(sketch(item, other, depth - (cls is not dict)) for item in (value.items() if cls is dict else value))
 
 
 class _Freezer:

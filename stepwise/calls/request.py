@@ -49,6 +49,7 @@ class Request:
     provider: str | None = None
     tokens: int = 0  # a rough count of what it sends, for the budget on waste
     holds: Any = None  # the objects whose identity is part of the key
+    same: tuple[Any, ...] | None = None  # equal for reads that look alike, where there is no key; only for the trace
     lasting: Lasting | None = None
     opening: Callable[[], relay.Request | None] | None = None  # a pending call's known messages, to warm
     # The scout's side: takes private copies of the arguments, and gives what sends them.
@@ -63,4 +64,5 @@ class Request:
     drop: Callable[[Any], Any] | None = None  # frees an early answer that nobody took
     follow: Callable[[Span, Any, Callable[[], float]], None] | None = None  # goes on timing an open answer
     measure: Callable[[Span, Any], None] | None = None
+    note: Callable[[Span, Any], None] | None = None  # adds what an audit needs to the real run's span
     describe: Callable[[Any], dict[str, Any]] | None = None  # the content, for those who ask to store it

@@ -14,7 +14,7 @@ from stepwise.trace.model import Span, Status
 
 _MEASURED = (
     "start_ms", "end_ms", "network_ms", "connect_ms", "first_token_ms", "retries",
-    "input_tokens", "output_tokens", "cached_tokens", "served",
+    "input_tokens", "output_tokens", "cached_tokens", "served", "retry_ms",
 )  # fmt: skip
 
 
@@ -46,11 +46,12 @@ def end(here: Here, request: Request, span: Span, value: Any, error: BaseExcepti
     span.retries -= bool(error and span.retries)  # failed attempts were counted, and none followed the last
     if request.follow and error is None:
         request.follow(span, value, run.recorder.now)
-    if request.describe and here.step.settings.store_content:
-        try:
+    try:
+        here.step.note(request, span, value)
+        if request.describe and here.step.settings.store_content:
             span.content = request.describe(value)
-        except Exception as fault:
-            run.fault(fault)
+    except Exception as fault:
+        run.fault(fault)
     run.recorder.close(span)
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stepwise.graph.step import Made
 
 MAX_RECORDS = 20_000
+LIFTABLE = ("effect", "not-understood", "no-source", "handler", "sleep", "store")
 
 
 @dataclass(slots=True)
@@ -27,6 +28,7 @@ class _Record:
     after: set[Hashable] = field(default_factory=set)
     cause: Any = None  # the step, call or answer at which it was first seen, or stopped being stuck
     stuck: bool = False  # it waits for the real run, and not for answers alone
+    unheld: tuple[_Record, Obstacle] | None = None  # as it stood when only an obstacle kept it back
 
 
 def decision_of(obstacle: Obstacle) -> Decision:
@@ -93,6 +95,8 @@ class Dependencies:
                     else _Record(cause=None if first else cause)
                 )
             record.after |= call.needs | (obstacle.needs if obstacle else frozenset())
+            if obstacle and obstacle.code in LIFTABLE and call.request.key and not record.unheld:
+                record.unheld = _Record(record.after - obstacle.needs, record.cause), obstacle
             record.cause, record.stuck = cause if record.stuck and not stuck else record.cause, stuck
             if not outlook.guessing and call.behind and not call.made:
                 if obstacle:
@@ -126,6 +130,9 @@ class Dependencies:
             span.needs, span.needs_guessing = (
                 self._needs(records.get(made.uid), span, spans) for records in self.records
             )
+            if (record := self.records[0].get(made.uid)) and record.unheld:
+                span.needs_unheld, site = self._needs(record.unheld[0], span, spans), record.unheld[1].site
+                span.held_at = site and str(site)
             if span.guessed:
                 span.needs = span.needs_guessing
             if span.how == "early" and span.needs is None:

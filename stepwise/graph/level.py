@@ -106,7 +106,7 @@ class Level:
         self.handlers: list[Any] = loop.manager.inheritable_handlers if loop.manager else []
         limits = [loop.config.get("max_concurrency"), parent.max_concurrency if parent else None]
         self.max_concurrency: int | None = min(filter(None, limits), default=None)
-        self.nodes, self.input = loop.nodes, loop.input
+        self.nodes, self.input, self.outputs = loop.nodes, loop.input, loop.output_keys
         self.steps: dict[str, Step] = {}
         self.laps: Counter[str] = Counter()
         self.ticks = 0
@@ -115,6 +115,7 @@ class Level:
         self.impure = Effect.NONE
         self.looking: asyncio.Future[None] | None = None
         self.outcome: tuple[Any, BaseException | None] | None = None
+        run.note(run.notes.level, self)
         if parent:
             parent.children.append(self)
             parent.moved_on()

@@ -16,6 +16,7 @@ from stepwise.calls.task import Task
 from stepwise.calls.waiting import Sync
 from stepwise.errors import warn_once
 from stepwise.graph.marker import Marked
+from stepwise.graph.noting import Notes
 from stepwise.graph.scouting import Scouting
 from stepwise.trace.model import Decision
 from stepwise.trace.recorder import Recorder
@@ -32,6 +33,7 @@ class Run:
         untraced = self.settings.model_copy(update={"store_traces": False}) if self.settings.mode == "off" else None
         self.recorder = Recorder(name, untraced or self.settings)
         self.table, self.task = Table(), Task()
+        self.notes = Notes()
         self.root: Level
         self.outer_scope = copy_context().get(scopes.current)  # as the caller set it, if it did
         self.asked: Any = None  # the scope in its config
@@ -56,6 +58,12 @@ class Run:
             f"An internal fault ({type(error).__name__} in {where.name}) cost a run its speed-up. "
             "strict=True shows it.",
         )
+
+    def note(self, noting: Callable[..., None], *about: Any) -> None:
+        try:
+            noting(*about)
+        except Exception as fault:
+            self.fault(fault)
 
     def stop(self) -> None:
         self.scouting.give_up()

@@ -56,7 +56,7 @@ class Step:
         scope = caller.scope if caller else level.scope
         self.scope: Scope = self.settings.step_scope(scope, self.name) if self.settings.steps else scope
         self.finished = bool(task.writes)
-        self.failed = False
+        self.failed = self.asked_a_model = False
         self.span: Span | None = None
         self.verdict: list[Findings] | None = None
         self.whole: Request | None = None
@@ -138,6 +138,7 @@ class Step:
                 attempts += 1
                 if attempts and self.span:
                     self.span.retries, self.owner.verdict, self.owner.failed = attempts, None, True
+                    self.span.retry_ms = self.run.recorder.now() - self.span.start_ms
                 return original(*args, **kwargs)
 
             return attempt
@@ -151,6 +152,8 @@ class Step:
             run.recorder.leave(self._token)
             span.end_ms = span.got_ms = run.recorder.now()
             span.status, span.error = spans.outcome(error)
+            if self.asked_a_model and not error:
+                run.note(run.notes.step, self, span)
             run.recorder.close(span)
         if self.caller:
             self.owner.verdict = None if error else self.owner.verdict
@@ -170,6 +173,9 @@ class Step:
         span = self.run.recorder.open(request.kind, request.name, parent)
         span.queue_ms, self._queued_ms = self._queued_ms, 0.0
         return span
+
+    def note(self, request: Request, span: Span, value: Any) -> None:
+        self.run.notes.call(self, request, span, value)
 
     def queued(self, ms: float) -> None:
         self._queued_ms += ms

@@ -22,6 +22,7 @@ from stepwise.calls.request import Request
 from stepwise.calls.waiting import Sync
 from stepwise.libraries import clients, patching
 from stepwise.scout.kinds import builds_plainly
+from stepwise.trace import outline
 from stepwise.trace.model import Span
 
 # Stateless classes, whose calls may go early, with the provider's name in OpenTelemetry.
@@ -103,7 +104,7 @@ def _plan(streamed: bool, here: Here, original: Any, args: tuple[Any, ...], kwar
     model, given = args[0], dict(zip(("messages", "stop", "run_manager"), args[1:], strict=False)) | kwargs
     messages, stop, manager = given.pop("messages", None), given.pop("stop", None), given.pop("run_manager", None)
     request = describe(model, streamed=streamed)
-    request.describe = partial(_content, messages)
+    request.describe, request.note = partial(_content, messages), partial(_outline, messages, given)
     if request.provider is None:
         return patching.Plan(request)
     clients.check_allowed(here, request.host, request.name, model)
@@ -203,19 +204,23 @@ def _tool_calls(chunks: list[ChatGenerationChunk]) -> list[dict[str, Any]] | Non
     """The tool calls whose arguments are complete, if the last chunk may have completed one."""
     if not any("}" in (part["args"] or "") for part in getattr(chunks[-1].message, "tool_call_chunks", ())):
         return None
+    complete = []
+    for call in _gathered(chunks):
+        try:
+            complete.append(call | {"args": json.loads(call["args"]), "type": "tool_call"})
+        except ValueError:
+            break
+    return complete or None
+
+
+def _gathered(chunks: list[ChatGenerationChunk]) -> list[dict[str, Any]]:
     calls: dict[Any, dict[str, Any]] = {}
     for part in (part for chunk in chunks for part in getattr(chunk.message, "tool_call_chunks", ())):
         call = calls.setdefault(
             part["id"] if part["index"] is None else part["index"], dict.fromkeys(("name", "args", "id"), "")
         )
         call |= {field: call[field] + (part[field] or "") for field in call}
-    complete = []
-    for call in calls.values():
-        try:
-            complete.append(call | {"args": json.loads(call["args"]), "type": "tool_call"})
-        except ValueError:
-            break
-    return complete or None
+    return list(calls.values())
 
 
 def _measure(span: Span, value: Any) -> None:
@@ -229,9 +234,25 @@ def _measure(span: Span, value: Any) -> None:
 
 
 def _content(messages: Any, value: Any) -> dict[str, Any]:
-    generations = getattr(value, "generations", value) or []
     sent = [{"role": message.type, "content": message.content} for message in messages]
-    return {"input": sent, "output": "".join(generation.text for generation in generations)}
+    return {"input": sent} | outline.answer_content(_answer(value))
+
+
+def _outline(messages: Any, options: dict[str, Any], span: Span, value: Any) -> None:
+    said = ((vars(message).get("role") or message.type, message.content) for message in messages)
+    span.outline = outline.question_of(said, options).outline(_answer(value) if span.status == "ok" else None)
+
+
+def _answer(value: Any) -> outline.Answer:
+    generations: list[Any]
+    if isinstance(value, ChatResult):
+        generations = value.generations[:1]
+        made = (call for each in generations for call in getattr(each.message, "tool_calls", ()))
+        calls = [(call["name"], json.dumps(call["args"], default=lambda _: None)) for call in made]
+    else:
+        generations = value if type(value) is list else []
+        calls = [(call["name"], call["args"]) for call in _gathered(generations)]
+    return outline.Answer("".join(generation.text for generation in generations), tuple(calls))
 
 
 async def _queue(io: Sync, here: Here, send: Callable[[], Any], limiter: Any, args: Any, kwargs: Any) -> Any:

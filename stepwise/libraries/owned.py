@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from stepwise.calls.context import Here
 from stepwise.calls.declared import PLUMBING, Declaration, declaration, private, request_for
-from stepwise.calls.keys import key_or_none
+from stepwise.calls.keys import key_or_none, sketch
 from stepwise.calls.request import Effect, Request
 from stepwise.libraries import handlers, lasting, runnables
 from stepwise.libraries.patching import Plan
@@ -21,6 +22,8 @@ from stepwise.scout.reader import Reader
 from stepwise.scout.source import returns_nothing
 from stepwise.scout.values import HARMLESS, Awaitable, NotUnderstood, Pending, Unknown
 from stepwise.trace.model import Kind
+
+_UNEQUAL = itertools.count()
 
 
 def declared_of(settings: Any, owner: Any) -> Declaration | None:
@@ -40,6 +43,7 @@ def plan(kind: Kind, here: Here, original: Any, args: tuple[Any, ...], kwargs: d
         request.lasting = lasting.retriever(owner, args[1:], given) if kind == "retrieval" else None
         return Plan(request)
     request = Request(kind, name, describe=lambda value: {"input": repr((args[1:], given)), "output": repr(value)})
+    request.same = type(owner), hash(sketch(vars(owner), id)), hash(sketch((args[1:], given), lambda _: next(_UNEQUAL)))
     return Plan(request, aside=here.aside or bool(declared), retrieving=here.retrieving or kind == "retrieval")
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from langchain_core.documents import Document
 
 from stepwise.calls.context import Here
-from stepwise.calls.keys import Identity, key_or_none
+from stepwise.calls.keys import Identity, key_or_none, sketch
 from stepwise.calls.request import Effect, Lasting, Request
 from stepwise.libraries import clients, handlers, lasting, owned, patching, runnables
 from stepwise.libraries.runnables import Mode, runnable
@@ -157,6 +157,11 @@ def _plan(describe: Describe, here: Here, method: Any, args: tuple[Any, ...], kw
         clients.check_allowed(here, request.host, request.name)
     request.key = _key(identity, method, args[1:], kwargs, here.step.scope.tenant)
     request.lasting = _lasting(request, identity, method, args[1:], kwargs)
+    if request.kind == "embedding":
+        texts = next(iter((*args[1:], *kwargs.values())), None)
+        request.note = lambda span, _: setattr(span, "items", len(texts) if type(texts) is list else 1)
+    if not request.key and type(query := next(iter((*args[1:], *kwargs.values())), None)) is str:
+        request.same = id(args[0]), method.__name__, query, hash(sketch((args[2:], kwargs), id))
     request.describe = lambda value: {
         "input": repr(args[1:]),
         "output": None if request.kind == "embedding" else repr(value),

@@ -16,6 +16,7 @@ from stepwise.scout import knowledge
 from stepwise.scout.kinds import DATA_CLASSES, builds_plainly
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, Unknown
+from stepwise.trace import outline
 from stepwise.trace.model import Span
 
 _RESOURCES = {
@@ -69,11 +70,20 @@ def _plan(here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     request = _describe(args[0], kwargs)
     clients.check_allowed(here, request.host, request.name, args[0]._client)
     sent = kwargs.get("messages") or kwargs.get("input")
-    request.describe = lambda value: {"input": repr(sent), "output": None if request.shared else repr(value)}
+    if request.kind == "embedding":
+        request.describe = lambda value: {"input": repr(sent), "output": None}
+        request.note = lambda span, _: setattr(span, "items", len(sent) if type(sent) is list else 1)
+    else:
+        request.describe = lambda value: outline.requested(kwargs).content(outline.answered(value))
+        request.note = partial(_outline, kwargs)
     if chat_models.acts(kwargs):
         return patching.Plan(request, writes=True)
     request.key = _key(args[0], method, kwargs, here.step.scope.tenant)
     return patching.Plan(request)
+
+
+def _outline(kwargs: dict[str, Any], span: Span, value: Any) -> None:
+    span.outline = outline.requested(kwargs).outline(outline.answered(value))
 
 
 def _foresee(is_async: bool, r: Reader, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """One provider batch from intent to results, a step at a time, so that a thread or a durable job can drive it.
 
-    save ─▶ submit ─▶ save ─▶ poll ─────────────────────────▶ results
-              ╰─ outcome unknown: find ─╯  ╰─ late: cancel ─╯
+save ─▶ submit ─▶ save ─▶ poll ─────────────────────────▶ results
+          ╰─ outcome unknown: find ─╯  ╰─ late: cancel ─╯
 """
 
 from __future__ import annotations

@@ -135,17 +135,19 @@ def _run(record: dict[str, Any], source: str) -> Trace:
             "Upgrade stepwise-agents."
         )
     trace = _adapters()[0].validate_python(record["run"])
-    _in_range(trace.total_ms, trace.scout_ms, trace.started_at * 10)
+    _in_range(trace.total_ms, trace.scout_ms, trace.started_at * 10, trace.within_ms)
     trace.spans = []
     return trace
 
 
 def _checked(span: Span) -> Span:
     _in_range(span.start_ms, span.end_ms, span.asked_ms, span.got_ms, span.queue_ms)
-    _in_range(span.network_ms, span.connect_ms, span.first_token_ms)
+    _in_range(span.network_ms, span.connect_ms, span.first_token_ms, span.retry_ms)
     _in_range(span.input_tokens, span.output_tokens, span.cached_tokens, span.retries)
     if told := span.served:
         _in_range(told.prefill_ms, told.decode_ms, told.held_ms, told.evaluated_tokens, told.reused_tokens)
+    if shape := span.outline:
+        _in_range(shape.chars, shape.system_chars, *shape.tools.values())
     return span
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from stepwise.trace.outline import Outline
 from stepwise.trace.served import Served
 
 Kind = Literal["step", "model", "embedding", "retrieval", "tool", "http", "function"]
@@ -57,6 +58,15 @@ class Span:
     host: str | None = None
     content: dict[str, Any] | None = None  # "input" and "output", only under `store_content`
     served: Served | None = None
+    outline: Outline | None = None  # of a model call's prompt and answer
+    needs_unheld: Needs | None = None  # what it would need if the obstacle at `held_at` were gone
+    held_at: str | None = None
+    retry_ms: float = 0.0  # from `start_ms` to the start of the last attempt
+    repeats: int | None = None  # an earlier read that asked the same and, as far as is known, got the same
+    items: int | None = None  # the texts in an embedding call
+    latency: str | None = None  # of a model call whose class is not the run's
+    regions: list[str] | None = None  # where a model call was allowed to go; none of them for `local_only`
+    gave: Literal["nothing", "state"] | None = None  # of a step that asked a model and wrote none of the output
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,5 +101,7 @@ class Trace:
     scout_ms: float = 0.0  # CPU time
     dropped_spans: int = 0
     warmed_tokens: int = 0  # prompt tokens that a local model evaluated ahead of the calls
+    within_ms: float | None = None  # the deadline, if anyone set one
+    drawn: dict[str, str | None] = field(default_factory=dict)  # each step, as "outer/inner", with its file:line
     spans: list[Span] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)

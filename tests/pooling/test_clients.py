@@ -45,9 +45,9 @@ def test_shuffled_results_are_matched_and_only_the_expired_and_missing_are_left_
     progress, bodies = work(form, "a", "b/ \u2028é", "failed", "expired", "missing", "c")
     provider.fate = lambda body: text if (text := texts(body)[0]) in ("failed", "expired", "missing") else "ok"
     results = advance(client, progress, bodies, **LATER)
-    assert {name: result.status for name, result in results.items()} == dict.fromkeys(
-        ["a", "b/ \u2028é", "c"], 200
-    ) | {"failed": 400}
+    assert {name: result.status for name, result in results.items()} == dict.fromkeys(["a", "b/ \u2028é", "c"], 200) | {
+        "failed": 400
+    }
     assert all(words(bodies[name])[1] in json.dumps(results[name].body) for name in ("a", "b/ \u2028é", "c"))
     assert results["failed"].body["error"]["message"] == "scripted failure"
 

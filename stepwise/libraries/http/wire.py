@@ -177,6 +177,8 @@ async def _send(io: Sync, here: Here, client: Client, send: Callable[[], Any]) -
         raise Abandon
     now, meter = here.step.run.recorder.now, here.meter
     began = now()
+    if meter and meter.retries:
+        meter.retry_ms = began - meter.start_ms
     try:
         with at(here._replace(owner=Client, sent_ms=began)):
             response = await io.call(send)

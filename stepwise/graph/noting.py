@@ -1,0 +1,107 @@
+"""Adds to a trace what only an audit needs: where things are in the user's code, what repeats, what is unread."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import TYPE_CHECKING, Any
+
+from langgraph.constants import START
+from langgraph.pregel._write import ChannelWrite, ChannelWriteEntry
+
+from stepwise.calls.keys import sketch
+from stepwise.calls.request import Request
+from stepwise.graph.state import state_keys
+from stepwise.libraries.threads import frames_above
+from stepwise.scopes import seconds
+from stepwise.scout.source import is_framework
+from stepwise.trace.model import Span
+
+if TYPE_CHECKING:
+    from stepwise.graph.level import Level
+    from stepwise.graph.step import Step
+
+MAX_DRAWN = 1_000
+
+
+class Notes:
+    """One run's."""
+
+    def __init__(self) -> None:
+        self._reads: dict[Hashable, int] = {}
+        self._paths: set[str] = set()
+
+    def level(self, level: Level) -> None:
+        trace, path = level.run.recorder.trace, _path(level)
+        if level.parent is None:
+            within_s, within = level.scope.within_s, level.settings.class_of(level.scope).within
+            within_s = seconds(within) if within_s is None and within else within_s
+            trace.within_ms = None if within_s is None else within_s * 1000
+        if path not in self._paths and len(trace.drawn) < MAX_DRAWN:
+            self._paths.add(path)
+            names = (name for name in level.nodes if name != START and not name.startswith("__error_handler"))
+            trace.drawn = trace.drawn | {path + name: _defined_at(level.nodes[name].bound) for name in names}
+
+    def call(self, step: Step, request: Request, span: Span, value: Any) -> None:
+        span.site = span.site or _called_at()
+        if request.kind in ("model", "embedding"):
+            step.asked_a_model |= request.kind == "model"
+            scope = step.scope
+            span.latency = None if scope.latency == step.run.recorder.trace.latency else scope.latency
+            span.regions = [] if scope.local_only else None if scope.regions is None else sorted(scope.regions)
+        if request.note:
+            request.note(span, value)
+        if request.kind != "model" and span.status == "ok" and (asked := request.same or request.key):
+            first = self._reads.setdefault((asked, hash(sketch(value, _gist))), span.id)
+            span.repeats = None if first == span.id else first
+
+    def step(self, step: Step, span: Span) -> None:
+        """Note a step that asked a model and handed nothing of the answer to the caller."""
+        node = step.level.nodes.get(step.name)
+        if node is None or getattr(node, "ends", None) or not all(type(each) is ChannelWrite for each in node.writers):
+            return  # the answer may choose the next step
+        edges = {entry.channel for each in node.writers for entry in each.writes if type(entry) is ChannelWriteEntry}
+        written = {name for name, _ in step.task.writes} - edges - {"__no_writes__"}
+        outputs = step.level.outputs
+        if not written:
+            span.gave = "nothing"
+        elif step.level.parent is None and written <= state_keys(step.level.loop.specs).keys():
+            span.gave = None if written & ({outputs} if isinstance(outputs, str) else set(outputs)) else "state"
+
+
+def _path(level: Level) -> str:
+    return f"{_path(level.parent.level)}{level.parent.name}/" if level.parent else ""
+
+
+def _gist(value: Any) -> Any:
+    """Tells one document or reply from another without running any of its code."""
+    fields = getattr(value, "__dict__", {})
+    texts = (fields.get(name) for name in ("page_content", "content", "body"))
+    return next((text for text in texts if type(text) in (str, bytes)), type(value))
+
+
+def _defined_at(bound: Any) -> str | None:
+    fields = getattr(bound, "__dict__", {})
+    function = fields.get("func") or fields.get("afunc")
+    for _ in range(8):
+        if isinstance(function, partial):
+            function = function.func
+        elif isinstance(function, MethodType):
+            function = function.__func__
+        elif not isinstance(function, FunctionType):
+            return None
+        elif "__wrapped__" in vars(function):
+            function = vars(function)["__wrapped__"]
+        else:
+            code = function.__code__
+            return None if is_framework(function.__module__ or "") else f"{code.co_filename}:{code.co_firstlineno}"
+    return None
+
+
+def _called_at() -> str | None:
+    for frame in frames_above(sys._getframe(2)):
+        if not is_framework(frame.f_globals.get("__name__", "")):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return None

@@ -1,0 +1,202 @@
+"""What a trace holds of a prompt and its answer without holding their text: sizes, names and short checksums.
+
+    offset     8  16    32        64                128 ...
+    opening    ▪──▪─────▪─────────▪─────────────────▪     all the text up to there
+    landmarks                                       ▪     the words that follow the next full stop
+
+Equal openings show a shared prefix. Equal landmarks after unequal openings show a changing value above text that
+stays the same. A checksum is 16 bits, too few to give back the text.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from zlib import crc32
+
+OFFSETS = tuple(2**power for power in range(3, 19))
+FIRST_LANDMARK = OFFSETS.index(128)
+WIDTH = 4  # hex digits in a checksum
+MAX_DECISION = 400  # characters; a longer answer is writing
+CHARS_PER_TOKEN = 4
+_ROLES = {"human": "user", "ai": "assistant", "developer": "system", "function": "tool"}
+_STOP = re.compile(r"[.\n]")
+
+
+@dataclass(slots=True)
+class Outline:
+    chars: int = 0  # of all the messages' text
+    system_chars: int = 0
+    last: str = "user"  # the last message's role
+    digest: str = ""
+    opening: str = ""
+    landmarks: str = ""
+    tools: dict[str, int] = field(default_factory=dict)  # those offered, with the characters that describe each
+    schema: str | None = None  # the name of the structured output
+    called: list[str] | None = None  # None if the answer was not seen
+    answer: str | None = None  # a digest, if it was short enough to be a decision
+
+    def opens(self, index: int) -> str | None:
+        """The checksum of the text up to `OFFSETS[index]`, written as a rule takes it."""
+        found = self.opening[index * WIDTH : (index + 1) * WIDTH]
+        return f"{OFFSETS[index]}:{found}" if found else None
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str = ""
+    calls: tuple[tuple[str, str], ...] = ()  # each tool's name, and its arguments as JSON
+
+    @property
+    def digest(self) -> str | None:
+        """The same for answers that differ only in outer white space or in how their JSON is laid out."""
+        if len(self.text) + sum(len(arguments) for _, arguments in self.calls) > MAX_DECISION:
+            return None
+        parts = [_canonical(self.text.strip()), *(f"{name}{_canonical(given or '{}')}" for name, given in self.calls)]
+        return hashlib.blake2b(_bytes("\0".join(parts)), digest_size=3).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """A request to a model, whichever library or wire format it came in."""
+
+    messages: list[tuple[str, str]]  # role and text
+    tools: dict[str, int] = field(default_factory=dict)
+    schema: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(text for _, text in self.messages if text)
+
+    def outline(self, answer: Answer | None = None) -> Outline:
+        text = self.text
+        opening, landmarks, running, start = [], [], 0, 0
+        for offset in (offset for offset in OFFSETS if offset <= len(text)):
+            running, start = crc32(_bytes(text[start:offset]), running), offset
+            opening.append(f"{running & 0xFFFF:04x}")
+            if offset >= OFFSETS[FIRST_LANDMARK]:
+                stop = _STOP.search(text, offset, offset + 256)
+                at = stop.start() if stop else offset
+                landmarks.append(f"{crc32(_bytes(text[at : at + 32])) & 0xFFFF:04x}")
+        return Outline(
+            chars=len(text),
+            system_chars=sum(len(said) for role, said in self.messages if role == "system"),
+            last=self.messages[-1][0] if self.messages else "user",
+            digest=f"{crc32(_bytes(text[start:]), running) & 0xFFFF:04x}",
+            opening="".join(opening),
+            landmarks="".join(landmarks),
+            tools=self.tools,
+            schema=self.schema,
+            called=[name for name, _ in answer.calls] if answer else None,
+            answer=answer.digest if answer else None,
+        )
+
+    def content(self, answer: Answer | None) -> dict[str, Any]:
+        """What is stored under `store_content`."""
+        return {"input": [{"role": role, "content": text} for role, text in self.messages]} | answer_content(answer)
+
+
+def answer_content(answer: Answer | None) -> dict[str, Any]:
+    if not answer or not answer.calls:
+        return {"output": answer.text if answer else None}
+    names, arguments = zip(*answer.calls, strict=True)
+    return {"output": answer.text, "tool_calls": list(names), "tool_arguments": list(arguments)}
+
+
+def question_of(messages: Iterable[tuple[Any, Any]], options: Mapping[str, Any]) -> Question:
+    """From roles with their content, and the request's other fields."""
+    said = [(_role(role, content), "\n".join(filter(None, _texts(content)))) for role, content in messages]
+    tools = options.get("tools")
+    offered = filter(None, map(_offered, tools if isinstance(tools, list | tuple) else ()))
+    return Question(said, dict(offered), _schema(options))
+
+
+def requested(body: Mapping[str, Any]) -> Question:
+    """From a request in OpenAI's or Anthropic's formats, as an SDK's arguments or as JSON."""
+    turns = body.get("messages") or body.get("input") or []
+    messages = [("system", body[name]) for name in ("system", "instructions") if body.get(name)]
+    for turn in turns if isinstance(turns, list | tuple) else [{"role": "user", "content": turns}]:
+        result = _field(turn, "output")
+        messages.append(
+            (_field(turn, "role") or ("tool" if result else "assistant"), _field(turn, "content") or result)
+        )
+    return question_of(messages, body)
+
+
+def answered(reply: Any) -> Answer | None:
+    """From a whole reply in those formats, as an SDK's object or as JSON."""
+    if choices := _field(reply, "choices"):
+        message = _field(choices[0], "message")
+        text, calls = _field(message, "content"), [_field(c, "function") for c in _field(message, "tool_calls") or ()]
+    elif isinstance(blocks := _field(reply, "content") or _field(reply, "output"), list):
+        text, calls = blocks, [block for block in blocks if _field(block, "type") in ("tool_use", "function_call")]
+    else:
+        return None
+    pairs = ((_field(call, "name"), _field(call, "arguments") or json.dumps(_field(call, "input"))) for call in calls)
+    return Answer("".join(_texts(text)), tuple(pairs))
+
+
+def recorded(content: Mapping[str, Any] | None) -> tuple[Question, Answer | None] | None:
+    """From a model call's stored or imported content."""
+    given = content.get("input") if content else None
+    if not content or not given:
+        return None
+    question = requested({"messages": given, "tools": content.get("tools")})
+    text, names, arguments = (content.get(name) for name in ("output", "tool_calls", "tool_arguments"))
+    names = names if isinstance(names, list) else []
+    if not isinstance(arguments, list) or len(arguments) != len(names):
+        arguments = ["?" * (MAX_DECISION + 1)] * len(names)  # unknown, so that it counts as no decision
+    calls = tuple(zip(map(str, names), map(str, arguments), strict=True))
+    return question, Answer(text if isinstance(text, str) else "", calls) if text or calls else None
+
+
+def _field(value: Any, name: str) -> Any:
+    """Read without running any code of the value's."""
+    return (value if isinstance(value, dict) else getattr(value, "__dict__", {})).get(name)
+
+
+def _texts(content: Any, depth: int = 0) -> Iterator[str]:
+    if isinstance(content, str):
+        yield content
+    elif isinstance(content, list | tuple) and depth < 3:
+        for block in content:
+            if _field(block, "type") != "reasoning":
+                inner = block if isinstance(block, str) else _field(block, "text") or _field(block, "content")
+                yield from _texts(inner, depth + 1)
+
+
+def _role(role: Any, content: Any) -> str:
+    if isinstance(content, list) and content and _field(content[-1], "type") == "tool_result":
+        return "tool"
+    name = role.removesuffix("MessageChunk").lower() if isinstance(role, str) else "user"
+    return _ROLES.get(name, name)
+
+
+def _offered(tool: Any) -> tuple[str, int] | None:
+    if isinstance(tool, str):
+        return tool, 0
+    if not isinstance(tool, dict):
+        return (name, 0) if isinstance(name := _field(tool, "name") or _field(tool, "__name__"), str) else None
+    name = _field(tool.get("function") or tool.get("toolSpec") or tool, "name")
+    return (name, len(json.dumps(tool, default=lambda _: None, skipkeys=True))) if isinstance(name, str) else None
+
+
+def _schema(options: Mapping[str, Any]) -> str | None:
+    shape = options.get("response_format") or options.get("text_format") or _field(options.get("text"), "format")
+    name = shape.__name__ if isinstance(shape, type) else _field(_field(shape, "json_schema") or shape, "name")
+    return name if isinstance(name, str) else None
+
+
+def _canonical(text: str) -> str:
+    try:
+        return json.dumps(json.loads(text), sort_keys=True) if text[:1] in ("{", "[") else text
+    except ValueError:
+        return text
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
