@@ -28,6 +28,7 @@ STALLED_REST_S = 60.0
 
 # The conventions' constants are deprecated in the Python package, so the strings are ours.
 _OPERATIONS = {
+    "run": ("invoke_workflow", "gen_ai.workflow.name"),
     "model": ("chat", "gen_ai.request.model"),
     "embedding": ("embeddings", "gen_ai.request.model"),
     "retrieval": ("retrieval", "gen_ai.data_source.id"),
@@ -75,11 +76,8 @@ class Mirror:
         self._epoch_ns = int(trace.started_at * 1e9)
         self._lock = threading.RLock()
         self._started: dict[int, Mirrored] = {}
-        self._root = tracer.start_span(
-            f"invoke_workflow {trace.graph}",
-            start_time=self._epoch_ns,
-            attributes={"gen_ai.operation.name": "invoke_workflow", "gen_ai.workflow.name": trace.graph},
-        )
+        name, _, attributes = opening(trace)
+        self._root = tracer.start_span(name, start_time=self._epoch_ns, attributes=attributes)
 
     def enter(self, span: Span) -> object:
         return self._context.attach(self._api.set_span_in_context(self._start(span)))
@@ -88,22 +86,11 @@ class Mirror:
         self._context.detach(token)
 
     def close(self, span: Span) -> None:
-        self._end(self._start(span), span, _attributes(span), span.end_ms)
+        self._end(self._start(span), span, span.end_ms)
 
     def finish(self) -> None:
-        trace = self._trace
-        attributes = {
-            "stepwise.run.id": trace.id,
-            "stepwise.mode": trace.mode,
-            "stepwise.latency": trace.latency,
-            "stepwise.tenant": trace.tenant,
-            "stepwise.thread": trace.thread,
-            "stepwise.resumed": trace.resumed,
-            "stepwise.scout_ms": trace.scout_ms,
-            "stepwise.dropped_spans": trace.dropped_spans,
-            "stepwise.dropped_exports": exporter.dropped,
-        }
-        self._end(self._root, trace, attributes, trace.total_ms)
+        self._root.set_attribute("stepwise.dropped_exports", exporter.dropped)
+        self._end(self._root, self._trace, self._trace.total_ms)
         self._settle()
 
     def _settle(self) -> None:
@@ -119,28 +106,57 @@ class Mirror:
                 spans = self._trace.spans
                 known = span.parent is not None and 0 < span.parent <= len(spans)
                 parent = self._start(spans[span.parent - 1]) if span.parent and known else self._root
-                operation, key = _OPERATIONS.get(span.kind, ("", f"stepwise.{span.kind}.name"))
+                name, client, attributes = opening(span)
                 self._started[span.id] = self._tracer.start_span(
-                    f"{operation} {span.name}" if operation else span.name,
+                    name,
                     context=self._api.set_span_in_context(parent),
-                    kind=self._api.SpanKind.CLIENT if span.kind in _CLIENTS else self._api.SpanKind.INTERNAL,
+                    kind=self._api.SpanKind.CLIENT if client else self._api.SpanKind.INTERNAL,
                     start_time=self._ns(span.start_ms),
-                    attributes={key: span.name} | ({"gen_ai.operation.name": operation} if operation else {}),
+                    attributes=attributes,
                 )
             return self._started[span.id]
 
-    def _end(self, mirrored: Mirrored, record: Span | Trace, attributes: dict[str, Any], at_ms: float) -> None:
+    def _end(self, mirrored: Mirrored, record: Span | Trace, at_ms: float) -> None:
         if not mirrored.is_recording():
             return
-        attributes["stepwise.status"] = record.status
         if record.status == "error":
-            attributes["error.type"] = record.error or "_OTHER"
             mirrored.set_status(self._api.StatusCode.ERROR)
-        mirrored.set_attributes({key: value for key, value in attributes.items() if value is not None})
+        mirrored.set_attributes(closing(record))
         exporter.submit((mirrored, self._ns(at_ms)))
 
     def _ns(self, ms: float) -> int:
         return self._epoch_ns + int(ms * 1e6)
+
+
+def opening(record: Span | Trace) -> tuple[str, bool, dict[str, Any]]:
+    """A span's name, whether it is a client's, and the attributes known when it starts."""
+    kind, name = ("run", record.graph) if isinstance(record, Trace) else (record.kind, record.name)
+    if kind not in _OPERATIONS:
+        return name, kind in _CLIENTS, {f"stepwise.{kind}.name": name}
+    operation, key = _OPERATIONS[kind]
+    return f"{operation} {name}", kind in _CLIENTS, {key: name, "gen_ai.operation.name": operation}
+
+
+def closing(record: Span | Trace) -> dict[str, Any]:
+    """The attributes known when it ends."""
+    attributes = _run_attributes(record) if isinstance(record, Trace) else _attributes(record)
+    attributes["stepwise.status"] = record.status
+    if record.status == "error":
+        attributes["error.type"] = record.error or "_OTHER"
+    return {key: value for key, value in attributes.items() if value is not None}
+
+
+def _run_attributes(trace: Trace) -> dict[str, Any]:
+    return {
+        "stepwise.run.id": trace.id,
+        "stepwise.mode": trace.mode,
+        "stepwise.latency": trace.latency,
+        "stepwise.tenant": trace.tenant,
+        "stepwise.thread": trace.thread,
+        "stepwise.resumed": trace.resumed,
+        "stepwise.scout_ms": trace.scout_ms,
+        "stepwise.dropped_spans": trace.dropped_spans,
+    }
 
 
 def _attributes(span: Span) -> dict[str, Any]:
@@ -165,6 +181,7 @@ def _attributes(span: Span) -> dict[str, Any]:
         "stepwise.network_ms": span.network_ms,
         "stepwise.connect_ms": span.connect_ms,
         "stepwise.queue_ms": span.queue_ms,
+        "stepwise.ahead_ms": span.asked_ms - span.start_ms if span.asked_ms and span.how == "early" else None,
         "stepwise.waited_ms": waited_ms,
         "stepwise.retries": span.retries,
     }

@@ -128,9 +128,8 @@ def _restore(span: Span, ours: Json, secrets: tuple[str, ...]) -> None:
     span.network_ms, span.connect_ms = number(ours.get("network_ms")), number(ours.get("connect_ms"))
     span.queue_ms, span.retries = number(ours.get("queue_ms")) or 0.0, count(ours.get("retries")) or 0
     span.guessed = ours.get("guessed") is True
-    asked, waited = number(ours.get("asked_ms")), number(ours.get("waited_ms"))
     if span.how == "wasted":
         span.asked_ms = span.got_ms = None
-    elif span.how != "direct" and asked is not None and waited is not None:
-        span.asked_ms = span.start_ms + asked - (number(ours.get("start_ms")) or 0.0)
+    elif span.how != "direct" and (waited := number(ours.get("waited_ms"))) is not None:
+        span.asked_ms = span.start_ms + (number(ours.get("ahead_ms")) or 0.0)
         span.got_ms = span.asked_ms + waited

@@ -44,8 +44,20 @@ _WRITTEN = (
     "gen_ai.usage.cache_write.input_tokens", "gen_ai.usage.cache_creation.input_tokens",
     "gen_ai.usage.cache_creation_input_tokens", "llm.token_count.prompt_details.cache_write",
 )  # fmt: skip
-_INPUTS = ("gen_ai.tool.call.arguments", "input.value", "traceloop.entity.input", "gcp.vertex.agent.tool_call_args")
-_OUTPUTS = ("gen_ai.tool.call.result", "output.value", "traceloop.entity.output", "gcp.vertex.agent.tool_response")
+_INPUTS = (
+    "gen_ai.tool.call.arguments",
+    "input.value",
+    "traceloop.entity.input",
+    "gcp.vertex.agent.tool_call_args",
+    "stepwise.content.input",
+)
+_OUTPUTS = (
+    "gen_ai.tool.call.result",
+    "output.value",
+    "traceloop.entity.output",
+    "gcp.vertex.agent.tool_response",
+    "stepwise.content.output",
+)
 _ASSOCIATED = "traceloop.association.properties."
 
 Event = tuple[str, int, Json]  # its name, time and attributes
@@ -122,8 +134,10 @@ def _is_token(event: str) -> bool:
 
 def _exchange(attributes: Json) -> Json | None:
     flat = {key: value for key, value in attributes.items() if ".0." in key}  # most spans have no such list
-    sent = first(attributes, ("gen_ai.input.messages", "gen_ai.prompt", "input.value"))
-    received = first(attributes, ("gen_ai.output.messages", "gen_ai.completion", "output.value"))
+    sent = first(attributes, ("gen_ai.input.messages", "gen_ai.prompt", "input.value", "stepwise.content.input"))
+    received = first(
+        attributes, ("gen_ai.output.messages", "gen_ai.completion", "output.value", "stepwise.content.output")
+    )
     tools = attributes.get("gen_ai.tool.definitions")
     if flat:
         sent = _flat(attributes, "llm.input_messages.", "gen_ai.prompt.") or sent

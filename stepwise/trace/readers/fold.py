@@ -39,15 +39,19 @@ def fold(top: Raw) -> None:
 def _drop_twins(spans: list[Raw]) -> None:
     """Two instrumentations that share no context each report a call, side by side. One goes inside the other."""
     parents = {child: span for span in spans for child in span.children}
-    earlier: dict[Usage, list[Raw]] = {}
-    calls = (span for span in spans[1:] if span.kind == "model" and span.usage[0] and (span.scope or span.reply))
+    by_usage: dict[Usage, list[Raw]] = {}  # among many calls at once, the twin is not always a recent one
+    recent: list[Raw] = []
+    paired: set[Raw] = set()
+    calls = (span for span in spans[1:] if span.kind == "model" and (span.scope or span.reply) and not span.ours)
     for call in sorted(calls, key=lambda span: (span.start, -span.length)):
-        alike = earlier.setdefault((*call.usage[:2], None), [])
-        outer = next((other for other in reversed(alike[-LOOK_BACK:]) if _same_call(other, call)), None)
+        alike = by_usage.setdefault((*call.usage[:2], None), [])
+        near = (other for other in (*alike[-LOOK_BACK:], *recent[-LOOK_BACK:]) if other not in paired)
+        outer = next((other for other in near if _same_call(other, call)), None)
         if outer is None:
             alike.append(call)
+            recent.append(call)
             continue
-        alike.remove(outer)
+        paired.add(outer)
         if call not in downward([outer]) and outer not in downward([call]):
             parents[call].children.remove(call)
             outer.children.append(call)
@@ -56,9 +60,16 @@ def _drop_twins(spans: list[Raw]) -> None:
 def _same_call(outer: Raw, inner: Raw) -> bool:
     if inner.stop > outer.stop + SKEW or (outer.reply and inner.reply and outer.reply != inner.reply):
         return False
-    if outer.scope and inner.scope:
-        return outer.scope != inner.scope and 2 * inner.length > outer.length
-    return outer.reply is not None and outer.reply == inner.reply and outer.name != inner.name
+    counted = outer.usage[0] and inner.usage[0]
+    if counted and outer.usage[:2] != inner.usage[:2]:
+        return False
+    if not (outer.scope and inner.scope):
+        return outer.reply is not None and outer.reply == inner.reply and outer.name != inner.name
+    if outer.scope == inner.scope:
+        return False
+    if counted:
+        return 2 * inner.length > outer.length
+    return inner.length > 0.9 * outer.length and (inner.label or "").startswith(outer.label or "")
 
 
 def _one_call(span: Raw) -> list[Raw]:
@@ -67,12 +78,13 @@ def _one_call(span: Raw) -> list[Raw]:
         return [span]
     inside = list(span.children)
     for each in inside:
-        if each.kind is None:
+        if each.kind is None or each.encloses:
             inside += each.children
     if calls := [each for each in inside if each.kind == span.kind]:
         if len(calls) == 1:
             _inherit(calls[0], span)
-        span.kind, span.label, span.content, span.plumbing = "step", None, None, len(calls) == 1
+        span.kind, span.label, span.content = "step", None, None
+        span.encloses, span.plumbing = True, len(calls) == 1
         return [span]
     if requests := sorted((each for each in inside if each.kind == "http"), key=lambda each: each.start):
         span.host = span.host or max(requests, key=lambda each: each.length).host

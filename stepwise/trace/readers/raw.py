@@ -44,6 +44,7 @@ class Raw:
     end: int | None
     kind: Kind | None = None  # None where no convention says what the span is
     plumbing: bool = False  # a framework's own, of no interest in itself
+    encloses: bool = False  # it claimed to be a model call, and the real ones are inside it
     label: str | None = None  # the model, tool or step, where the span's name is not that
     status: Status = "ok"
     error: str | None = None

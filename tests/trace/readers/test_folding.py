@@ -1,0 +1,94 @@
+"""One call counts once, and what is guessed about dependencies errs towards the order seen."""
+
+import pytest
+
+from stepwise.report.summary import summarise
+from tests.support.foreign import Item, genai, langsmith, otlp, otlp_document, otlp_span
+
+RUN = Item(1, None, "chain", "run", 0, 1000)
+
+
+def models(runs):
+    (run,) = runs
+    return [(span.name, span.input_tokens) for span in run.trace.spans if span.kind == "model"]
+
+
+@pytest.mark.parametrize("layers", [2, 3, 4])
+def test_a_call_that_each_layer_reports(write, read, layers):
+    calls = [Item(2 + at, 1 + at, "llm", f"layer{at}", at * 5, 900 - at * 5, (100, 10)) for at in range(layers)]
+    runs = read(write([RUN, *calls]))
+    assert models(runs) == [(f"layer{layers - 1}", 100)]
+    assert summarise(runs[0].trace).tokens.input == 100
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"), [((100, 10), (100, 10)), (None, (100, 10)), ((100, 10), None), (None, None)]
+)
+def test_a_call_that_two_instrumentations_report_side_by_side(read, outer, inner):
+    first, second = Item(2, 1, "llm", "gpt", 0, 900, outer), Item(3, 1, "llm", "gpt-1", 3, 899, inner)
+    spans = [otlp_span(item, genai(item)) for item in (RUN, first, second)]
+    assert models(read(otlp_document(langchain=spans[:2], openai=spans[2:]))) == [("gpt-1", (outer or inner) and 100)]
+
+
+def test_equal_calls_at_once_are_still_two(write, read):
+    calls = [Item(2, 1, "llm", "m", 0, 900, (100, 10)), Item(3, 1, "llm", "m", 1, 899, (100, 10))]
+    assert summarise(read(write([RUN, *calls]))[0].trace).tokens.input == 200
+
+
+def test_a_model_inside_a_tool_inside_a_model_is_another_call(write, read):
+    outer, tool = Item(2, 1, "llm", "a", 0, 900, (100, 10)), Item(3, 2, "tool", "ask", 400, 900)
+    summary = summarise(read(write([RUN, outer, tool, Item(4, 3, "llm", "b", 410, 890, (7, 1))]))[0].trace)
+    assert summary.tokens.input == 107
+    assert [(step.model_ms, step.tool_ms) for step in summary.steps] == [(400, 0), (0, 500)]
+
+
+def test_an_agents_total_stands_where_its_calls_were_not_exported(write, read):
+    items = [Item(1, None, "chain", "run", 0, 1000, (500, 50)), Item(2, 1, "llm", "m", 0, 100, (100, 10))]
+    assert summarise(read(write(items))[0].trace).tokens.input == 500
+
+
+def test_failed_requests_inside_a_call_are_its_retries(read):
+    call = Item(2, 1, "llm", "m", 0, 900, (100, 10))
+    spans = [otlp_span(item, genai(item)) for item in (RUN, call)]
+    for number, (start, end, code) in enumerate([(0, 50, 429), (400, 900, 200)], 3):
+        told = {"http.method": "POST", "http.url": "https://me:pw@api.example/v1", "http.status_code": code}
+        spans.append(otlp_span(Item(number, 2, "", "POST", start, end), told) | {"kind": 3})
+    _, span = read(otlp_document(app=spans))[0].trace.spans
+    assert (span.retries, span.host) == (1, "api.example")
+
+
+def test_framework_plumbing_is_folded(read):
+    names = ["answer", "RunnableSequence", "ChatPromptTemplate"]
+    chains = [Item(2 + at, 1 + at, "chain", name, 0, 900 if at < 2 else 1) for at, name in enumerate(names)]
+    trace = read(langsmith([RUN, *chains, Item(5, 3, "llm", "m", 1, 900)]))[0].trace
+    assert [(span.name, span.parent) for span in trace.spans] == [("answer", None), ("m", 1)]
+
+
+CATS, DOGS = "cats sleep for most of the day", "dogs like to walk in the rain"
+
+
+def floor(read, second_prompt, last_prompt, kind="llm"):
+    calls = [
+        Item(2, 1, kind, "m", 0, 400, None, "Tell me about cats", CATS),
+        Item(3, 1, "llm", "m", 400, 800, None, second_prompt, DOGS),
+        Item(4, 1, "llm", "m", 800, 1000, None, last_prompt, "done"),
+    ]
+    return summarise(read(otlp([RUN, *calls]))[0].trace).floor_ms
+
+
+def test_a_call_that_quotes_nothing_of_an_answer_need_not_wait_for_it(read):
+    assert floor(read, "Tell me about dogs", f"Compare {CATS} with {DOGS}") == 600
+
+
+@pytest.mark.parametrize(
+    ("second", "last", "kind"),
+    [
+        (f"Given that {CATS}, and dogs?", f"Compare {CATS} with {DOGS}", "llm"),
+        ("Tell me about dogs", f"Shorten {DOGS}", "llm"),
+        ("Tell me about dogs", f"Compare {CATS} with {DOGS}", "tool"),
+        (None, None, "llm"),
+    ],
+    ids=["quoted", "it may have picked a branch", "it may have had an effect", "no prompts"],
+)
+def test_doubt_means_the_order_seen(read, second, last, kind):
+    assert floor(read, second, last, kind) == 1000
