@@ -72,6 +72,7 @@ class Settings(BaseSettings, Terms, PoolSettings, JobSettings, AdviceSettings, P
     store_traces: bool = True
     store_max_mb: float = Field(200, gt=0)
     store_content: bool = False
+    otel_spans: bool | None = None
 
     regions: Annotated[tuple[str, ...] | None, NoDecode] = Field(None, min_length=1)
     classes: dict[Latency, Class] = Field(default_factory=dict)

@@ -2,10 +2,11 @@
 
 import gc
 import os
-import sys
 from functools import partial
 
 import pytest
+
+import tests.support.site.sitecustomize  # noqa: F401
 
 pytest.register_assert_rewrite("tests.support.harness")
 
@@ -16,6 +17,8 @@ FOREIGN = ("STEPWISE_", "LANGSMITH_", "LANGCHAIN_", "OPENAI_", "ANTHROPIC_", "GO
 for name in list(os.environ):
     if name.startswith(FOREIGN) or name.lower().endswith("_proxy"):
         del os.environ[name]
+# Without cached bytecode, each process that a test starts takes twice as long to import LangGraph.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ |= {
     "ANONYMIZED_TELEMETRY": "False",
     "AWS_CONFIG_FILE": os.devnull,
@@ -23,14 +26,6 @@ os.environ |= {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "LANGSMITH_TRACING": "false",
 }
-
-
-def refuse_other_hosts(event, arguments):
-    if event == "socket.getaddrinfo" and arguments[0] not in ("127.0.0.1", b"127.0.0.1", "localhost", None):
-        raise PermissionError(f"A test tried to reach {arguments[0]}.")
-
-
-sys.addaudithook(refuse_other_hosts)
 
 
 def pytest_collection_finish():

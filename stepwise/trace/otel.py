@@ -35,6 +35,14 @@ _OPERATIONS = {
     "tool": ("execute_tool", "gen_ai.tool.name"),
 }
 _CLIENTS = ("model", "embedding", "http")
+# These report the same calls to OpenTelemetry. Our spans beside theirs would count each call and token twice.
+_OTHER_TRACERS = (
+    "langfuse.langchain",
+    "langfuse.openai",
+    "langsmith._internal.otel._otel_exporter",
+    "openinference.instrumentation",
+    *(f"opentelemetry.instrumentation.{name}" for name in ("langchain", "openai", "openai_v2", "anthropic")),
+)
 
 
 def _end(batch: list[tuple[Mirrored, int]]) -> None:
@@ -51,8 +59,10 @@ def _end(batch: list[tuple[Mirrored, int]]) -> None:
 exporter = Worker("span exporter", _end, limit=MAX_WAITING_SPANS)
 
 
-def mirror(trace: Trace) -> Mirror | None:
+def mirror(trace: Trace, wanted: bool | None) -> Mirror | None:
     """None unless the app has a tracer provider. An app that never imported the API pays for no import."""
+    if wanted is False or (wanted is None and any(name in sys.modules for name in _OTHER_TRACERS)):
+        return None
     if "opentelemetry.trace" not in sys.modules and "OTEL_PYTHON_TRACER_PROVIDER" not in os.environ:
         return None
     from opentelemetry import trace as api

@@ -50,7 +50,7 @@ class Recorder:
         self._clean: dict[int, object] = {}  # by span id, the content that is known to be scrubbed
         self._decided: set[Decision] = set()
         self._finished = False
-        self._mirror = _guarded(otel.mirror, self.trace)
+        self._mirror = _guarded(otel.mirror, self.trace, settings.otel_spans)
 
     def now(self) -> float:
         """Milliseconds since the run began."""
