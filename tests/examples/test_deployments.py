@@ -72,7 +72,9 @@ def database(monkeypatch):
 @pytest.mark.needs("fastapi", "uvicorn", "psycopg_pool")
 def test_one_fastapi_worker_resumes_what_another_paused(database, start, plain_reply, home):
     subprocess.run([sys.executable, "service.py"], check=True)
-    service = start("uvicorn", "service:app", "--workers", "2", "--timeout-worker-healthcheck", "60", "--timeout-keep-alive", "600")
+    service = start(
+        "uvicorn", "service:app", "--workers", "2", "--timeout-worker-healthcheck", "60", "--timeout-keep-alive", "600"
+    )
     service.wait_until(lambda: service.log.read_text().count("Application startup complete") == 2)
 
     # A connection stays with the worker that accepted it, so open them until each worker has one.
