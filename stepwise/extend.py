@@ -2,8 +2,35 @@
 
 from __future__ import annotations
 
-from stepwise.plugins.hooks import EndpointError, EndpointKind, Fact, Finding
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stepwise.plugins.hooks import Call, EndpointError, EndpointKind, Fact, Finding
 from stepwise.sections.routes import Endpoint
 from stepwise.trace.model import Span, Trace
 
-__all__ = ["Endpoint", "EndpointError", "EndpointKind", "Fact", "Finding", "Span", "Trace"]
+if TYPE_CHECKING:
+    from stepwise.cli.outcomes import comparable
+    from stepwise.graph.alone import Runs, wrap_function
+    from stepwise.libraries.described import tap
+    from stepwise.trace.recorder import listen
+
+__all__ = [
+    "Call", "Endpoint", "EndpointError", "EndpointKind", "Fact", "Finding", "Runs", "Span", "Trace",
+    "comparable", "listen", "tap", "wrap_function",
+]  # fmt: skip
+
+# Loaded on first use, so that a plugin for traces does not import LangGraph.
+_HOMES = {
+    "comparable": "cli.outcomes",
+    "Runs": "graph.alone",
+    "wrap_function": "graph.alone",
+    "tap": "libraries.described",
+    "listen": "trace.recorder",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stepwise.extend' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"stepwise.{_HOMES[name]}"), name)

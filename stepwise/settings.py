@@ -20,7 +20,6 @@ from stepwise.sections.advice import AdviceSettings
 from stepwise.sections.base import Duration
 from stepwise.sections.classes import DEADLINES, Class, Terms
 from stepwise.sections.jobs import JobSettings
-from stepwise.sections.plugins import PluginSettings
 from stepwise.sections.pools import PoolSettings
 from stepwise.sections.routes import Endpoint, Route, check_names
 
@@ -43,7 +42,7 @@ SWITCHES = (
 Names = Annotated[tuple[str, ...], NoDecode]
 
 
-class Settings(BaseSettings, Terms, PoolSettings, JobSettings, AdviceSettings, PluginSettings):
+class Settings(BaseSettings, Terms, PoolSettings, JobSettings, AdviceSettings):
     """Every option of `wrap`. `docs/settings.md` describes them."""
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", frozen=True)

@@ -27,6 +27,9 @@ class Marked(dict[str, Any]):
         self.options = options
         self.record = Record()
 
+    def __bool__(self) -> bool:
+        return True  # a wrapped function has no channels, and is marked all the same
+
     def __reduce__(self) -> Any:
         return Marked, (dict(self), self.name, self.settings, self.options)
 

@@ -43,14 +43,14 @@ def wrap(graph: Graph, **options: Any) -> Graph:
     options = (graph.channels.options if isinstance(graph.channels, Marked) else {}) | options
     settings = configuration.load(**options)
     _check_gates(graph, settings.gates, certain="gates" in options)
-    if (supported := _prepare(settings)) is None:
+    if (supported := prepare(settings)) is None:
         return graph
     wrapped = copy.copy(graph)
     wrapped.channels = Marked(graph.channels, graph.get_name(), supported, options)
     return wrapped
 
 
-def _prepare(settings: Settings) -> Settings | None:
+def prepare(settings: Settings) -> Settings | None:
     """Hook into LangGraph, and give the settings that this version of it allows."""
     installed = _installed()
     try:

@@ -30,8 +30,8 @@ Planner = Callable[[Here, Any, tuple[Any, ...], dict[str, Any]], Plan | None]
 
 
 def _planned(planner: Planner, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    here = active()
-    if here is None or here.owner is args[0]:
+    here, owner = active(), args[0] if args else original
+    if here is None or here.owner is owner:
         return None, None
     if here.within:
         if here.early and here.early.request.transparent and here.step.heard:
@@ -46,7 +46,7 @@ def _planned(planner: Planner, original: Any, args: tuple[Any, ...], kwargs: dic
         return None, None
     if plan and here.declared and here.step.heard:
         here.declared.usable = False  # a merged call would report nothing to the handlers
-    return plan and here._replace(owner=args[0], **plan.inside), plan
+    return plan and here._replace(**{"owner": owner, **plan.inside}), plan
 
 
 def _effects(here: Here, plan: Plan) -> Any:
@@ -157,6 +157,13 @@ def tap(cls: type, name: str, planner: Planner, rule: Rule | None = None, *, is_
     if type(original := vars(cls).get(name)) is types.FunctionType and not _is_tap(original):
         awaits = inspect.iscoroutinefunction(original) if is_async is None else is_async
         _set(cls, name, original, (_coroutine if awaits else _function)(original, planner), rule)
+
+
+def tapped(original: Any, planner: Planner, rule: Rule) -> Any:
+    """The tap for any function, for the caller to put in its place."""
+    tap = (_coroutine if inspect.iscoroutinefunction(original) else _function)(original, planner)
+    functools.update_wrapper(tap, original).stepwise_rule = rule  # type: ignore[attr-defined]
+    return tap
 
 
 def tap_stream(cls: type, name: str, planner: Planner, each: Callable[..., Any], *, is_async: bool) -> None:

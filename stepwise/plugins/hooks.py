@@ -14,6 +14,21 @@ Fact = Literal["pure", "client", "harmless", "effect"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class Call:
+    """What one call of a tapped function does."""
+
+    kind: Literal["model", "embedding", "retrieval", "tool"]
+    name: str
+    effect: Literal["none", "write", "unknown"] = "unknown"  # unknown: it may run the user's code
+    key: object = None  # all the data that decides the answer. Without it the call is never early or merged
+    holds: tuple[object, ...] = ()  # the objects that decide it too, by their identity
+    url: str | None = None  # None: it stays in this process, or nobody knows where it goes
+    code: object = None  # the user's function that it runs, whose declaration takes the place of `effect`
+    keep: Callable[[Any], bool] | None = None  # whether another caller may have this answer
+    measure: Callable[[Any, Any], None] | None = None  # fills in the `Span` from the answer
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One thing that the user could change."""
 

@@ -152,7 +152,8 @@ def _rule(callee: Any, name: str) -> knowledge.Rule | None:
     if rule and type(callee) is types.FunctionType:
         # A user's decorator, or our own tap, may have copied a library function's name.
         module = callee.__globals__.get("__name__", "")
-        if not is_framework(module) or (module.startswith("stepwise.") and hasattr(callee, "__wrapped__")):
+        genuine = is_framework(module) or module.partition(".")[0] == name.partition(".")[0]
+        if not genuine or (module.startswith("stepwise.") and hasattr(callee, "__wrapped__")):
             return None
     return rule
 

@@ -1,0 +1,62 @@
+"""The tokens of an answer, and the times of a stream, which goes on after its function has returned."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from litellm.litellm_core_utils.streaming_handler import CustomStreamWrapper
+
+from stepwise.extend import Span
+
+_NOTE = "_stepwise_note"
+
+
+def meter() -> Callable[[Span, Any], None]:
+    """Made as the call begins."""
+    began = time.perf_counter()
+
+    def note(span: Span, chunk: Any) -> None:
+        elapsed_ms = (time.perf_counter() - began) * 1000
+        span.end_ms = span.got_ms = span.start_ms + elapsed_ms
+        span.first_token_ms = span.first_token_ms or elapsed_ms
+        _count(span, chunk)
+
+    def measure(span: Span, answer: Any) -> None:
+        if isinstance(answer, CustomStreamWrapper):
+            vars(answer)[_NOTE] = functools.partial(note, span)
+        else:
+            _count(span, answer)
+
+    return measure
+
+
+def _count(span: Span, answer: Any) -> None:
+    if (usage := getattr(answer, "usage", None)) is None:
+        return
+
+    def first(*names: str) -> Any:
+        return next((found for name in names if (found := getattr(usage, name, None)) is not None), None)
+
+    span.input_tokens = first("prompt_tokens", "input_tokens")
+    span.output_tokens = first("completion_tokens", "output_tokens")
+    span.cached_tokens = getattr(first("prompt_tokens_details", "input_tokens_details"), "cached_tokens", None)
+
+
+def follow_streams() -> None:
+    stream_class: Any = CustomStreamWrapper
+    take, await_next = stream_class.__next__, stream_class.__anext__
+
+    def noted(stream: Any, chunk: Any) -> Any:
+        if note := vars(stream).get(_NOTE):
+            note(chunk)
+        return chunk
+
+    @functools.wraps(await_next)
+    async def awaited(stream: Any) -> Any:
+        return noted(stream, await await_next(stream))
+
+    stream_class.__next__ = functools.wraps(take)(lambda stream: noted(stream, take(stream)))
+    stream_class.__anext__ = awaited
