@@ -94,6 +94,12 @@ def openllmetry(item):
     }
 
 
+def langfuse_sdk(item):
+    told = {"type": "generation" if item.kind == "llm" else item.kind, "input": item.asked, "output": item.answered}
+    told["usage_details"] = item.tokens and json.dumps(dict(zip(("input", "output"), item.tokens, strict=True)))
+    return {f"langfuse.observation.{key}": value for key, value in told.items()}
+
+
 def otlp_span(item, attributes):
     return {
         "traceId": _hex(item.trace, 32),
@@ -183,6 +189,7 @@ WRITERS = {
     "genai": otlp,
     "openinference": lambda items: otlp(items, openinference),
     "openllmetry": lambda items: otlp(items, openllmetry),
+    "langfuse_sdk": lambda items: otlp(items, langfuse_sdk),
     "jaeger": jaeger,
     "langsmith": langsmith,
     "langfuse": langfuse,

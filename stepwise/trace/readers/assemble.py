@@ -7,7 +7,7 @@ from typing import get_args
 
 from stepwise.trace.format import Loaded
 from stepwise.trace.model import How, Span, Status, Trace
-from stepwise.trace.readers import repair
+from stepwise.trace.readers import repair, twins
 from stepwise.trace.readers.fold import fold
 from stepwise.trace.readers.infer import infer
 from stepwise.trace.readers.raw import AI_CALLS, MS, NO_USAGE, Format, Json, Raw, count, number, word
@@ -19,7 +19,12 @@ MAX_OWN_STEPS = 2_000
 
 def assemble(found: Format, source: str) -> list[Loaded]:
     runs, secrets = [], environment_secrets()
-    for trace_id, spans in repair.by_trace(found.spans).items():
+    distinct = repair.distinct(found.spans)
+    twins.nest(distinct)
+    traces: dict[str, list[Raw]] = {}
+    for span in distinct:
+        traces.setdefault(span.trace or "", []).append(span)
+    for trace_id, spans in traces.items():
         warnings: list[str] = []
         roots = repair.link(spans, source, warnings)
         repair.set_clocks(roots, warnings)
@@ -80,7 +85,7 @@ def _give_steps(top: Raw) -> None:
 
 
 def _name(raw: Raw) -> str:
-    return raw.label or raw.name or raw.kind or "(unnamed)"
+    return raw.label or raw.name.removeprefix("execute_tool ") or raw.kind or "(unnamed)"
 
 
 def _status(raw: Raw) -> Status:

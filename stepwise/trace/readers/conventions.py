@@ -1,4 +1,4 @@
-"""What a span's attributes say, under the GenAI, OpenInference and OpenLLMetry names."""
+"""What a span's attributes say, under the GenAI, OpenInference, OpenLLMetry, LangSmith and Langfuse names."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from urllib.parse import urlsplit
 
 from stepwise.trace.model import Kind
 from stepwise.trace.readers import frameworks, messages
-from stepwise.trace.readers.raw import NO_USAGE, Json, Raw, count, dig, first, number, parsed, usage_of, word
+from stepwise.trace.readers.raw import NO_USAGE, Json, Raw, count, dig, first, number, parsed, word
+from stepwise.trace.readers.usage import from_details, usage_of
 
 _SAYS_KIND = (
-    "stepwise.kind", "openinference.span.kind", "gen_ai.operation.name", "llm.request.type", "traceloop.span.kind",
-    "langsmith.span.kind", "langfuse.observation.type",
+    "stepwise.kind", "openinference.span.kind", "langsmith.span.kind", "gen_ai.operation.name", "llm.request.type",
+    "traceloop.span.kind", "langfuse.observation.type",
 )  # fmt: skip
 _KIND_WORDS: dict[Kind, str] = {
     "model": "model llm chat completion text_completion generate_content generation",
@@ -23,10 +24,14 @@ _KIND_WORDS: dict[Kind, str] = {
     "function": "function",
 }
 KINDS = {said: kind for kind, words in _KIND_WORDS.items() for said in words.split()}
+_MODELS = (
+    "gen_ai.request.model", "llm.model_name", "embedding.model_name", "gen_ai.response.model", "llm.request.model",
+    "langfuse.observation.model.name",
+)  # fmt: skip
 _LABELS = {
-    "model": ("gen_ai.request.model", "llm.model_name", "gen_ai.response.model", "llm.request.model"),
-    "embedding": ("gen_ai.request.model", "embedding.model_name", "llm.model_name", "gen_ai.response.model"),
-    "retrieval": ("gen_ai.data_source.id",),
+    "model": _MODELS,
+    "embedding": _MODELS,
+    "retrieval": ("gen_ai.data_source.id", "traceloop.entity.name"),
     "tool": ("gen_ai.tool.name", "tool.name", "traceloop.entity.name"),
     "step": ("traceloop.entity.name", "gen_ai.task.name"),
 }
@@ -45,20 +50,20 @@ _WRITTEN = (
     "gen_ai.usage.cache_creation_input_tokens", "llm.token_count.prompt_details.cache_write",
 )  # fmt: skip
 _INPUTS = (
-    "gen_ai.tool.call.arguments",
-    "input.value",
-    "traceloop.entity.input",
-    "gcp.vertex.agent.tool_call_args",
+    "gen_ai.input.messages", "gen_ai.tool.call.arguments", "gen_ai.retrieval.query.text", "gen_ai.prompt",
+    "input.value", "traceloop.entity.input", "langfuse.observation.input", "gcp.vertex.agent.tool_call_args",
     "stepwise.content.input",
-)
+)  # fmt: skip
 _OUTPUTS = (
-    "gen_ai.tool.call.result",
-    "output.value",
-    "traceloop.entity.output",
-    "gcp.vertex.agent.tool_response",
+    "gen_ai.output.messages", "gen_ai.tool.call.result", "gen_ai.retrieval.documents", "gen_ai.completion",
+    "output.value", "traceloop.entity.output", "langfuse.observation.output", "gcp.vertex.agent.tool_response",
     "stepwise.content.output",
+)  # fmt: skip
+_NODES = tuple(
+    f"{prefix}.langgraph_node"
+    for prefix in ("traceloop.association.properties", "langsmith.metadata", "langfuse.observation.metadata")
 )
-_ASSOCIATED = "traceloop.association.properties."
+_TAGS = ("tag.tags", "langsmith.span.tags", "langfuse.observation.metadata.tags")
 
 Event = tuple[str, int, Json]  # its name, time and attributes
 
@@ -66,14 +71,17 @@ Event = tuple[str, int, Json]  # its name, time and attributes
 def describe(raw: Raw, attributes: Json, events: list[Event], *, client: bool, failed: bool, why: object) -> Raw:
     """Fill in a span from OpenTelemetry's attributes and events. `why` is the text of its status."""
     raw.usage = usage_of(*(first(attributes, keys) for keys in (_SENT, _RECEIVED, _CACHED, _WRITTEN)))
+    if raw.usage == NO_USAGE:
+        raw.usage = from_details(attributes.get("langfuse.observation.usage_details"))
     raw.kind = _kind(raw, attributes, client)
     operand = _OPERANDS.get(word(attributes.get("gen_ai.operation.name")) or "", "")
     raw.label = word(first(attributes, (*_LABELS.get(raw.kind or "", ()), operand)))
     if raw.kind in (None, "step"):
-        node = attributes.get(f"{_ASSOCIATED}langgraph_node")
+        node = first(attributes, _NODES)
         metadata = {"langgraph_node": node} if node else parsed(attributes.get("metadata"))
         raw.plumbing = attributes.get("openinference.span.kind") == "PROMPT"
-        frameworks.place(raw, metadata, attributes.get("tag.tags"))
+        tags = parsed(first(attributes, _TAGS))
+        frameworks.place(raw, metadata, tags.split(", ") if type(tags) is str else tags)
     else:
         _call(raw, attributes, events)
     if failed:
@@ -94,7 +102,7 @@ def said_kind(attributes: Json) -> Kind | None:
 def _kind(raw: Raw, attributes: Json, client: bool) -> Kind | None:
     if kind := said_kind(attributes):
         return kind
-    if raw.usage != NO_USAGE or (client and first(attributes, _LABELS["model"])):
+    if raw.usage != NO_USAGE or (client and first(attributes, _MODELS)):
         return "model"
     if first(attributes, ("gen_ai.tool.name", "tool.name")):
         return "tool"
@@ -134,10 +142,7 @@ def _is_token(event: str) -> bool:
 
 def _exchange(attributes: Json) -> Json | None:
     flat = {key: value for key, value in attributes.items() if ".0." in key}  # most spans have no such list
-    sent = first(attributes, ("gen_ai.input.messages", "gen_ai.prompt", "input.value", "stepwise.content.input"))
-    received = first(
-        attributes, ("gen_ai.output.messages", "gen_ai.completion", "output.value", "stepwise.content.output")
-    )
+    sent, received = first(attributes, _INPUTS), first(attributes, _OUTPUTS)
     tools = attributes.get("gen_ai.tool.definitions")
     if flat:
         sent = _flat(attributes, "llm.input_messages.", "gen_ai.prompt.") or sent

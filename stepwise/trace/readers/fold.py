@@ -12,16 +12,14 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter
 
-from stepwise.trace.readers.raw import AI_CALLS, NO_USAGE, Raw, Usage
+from stepwise.trace.readers.raw import AI_CALLS, NO_USAGE, Raw
 from stepwise.trace.readers.repair import SKEW, downward
 
 NOISE = 0.01  # of the total, for all the spans of one name
-LOOK_BACK = 8
 
 
 def fold(top: Raw) -> None:
     """`top` stands for the run, and stays."""
-    _drop_twins(downward([top]))
     for span in reversed(downward([top])):
         if span.children:
             span.children = [kept for child in span.children for kept in _one_call(child)]
@@ -34,42 +32,6 @@ def fold(top: Raw) -> None:
                 for child in span.children
                 for kept in (child.children if child in noise or _is_wrapper(child, span) else [child])
             ]
-
-
-def _drop_twins(spans: list[Raw]) -> None:
-    """Two instrumentations that share no context each report a call, side by side. One goes inside the other."""
-    parents = {child: span for span in spans for child in span.children}
-    by_usage: dict[Usage, list[Raw]] = {}  # among many calls at once, the twin is not always a recent one
-    recent: list[Raw] = []
-    paired: set[Raw] = set()
-    calls = (span for span in spans[1:] if span.kind == "model" and (span.scope or span.reply) and not span.ours)
-    for call in sorted(calls, key=lambda span: (span.start, -span.length)):
-        alike = by_usage.setdefault((*call.usage[:2], None), [])
-        near = (other for other in (*alike[-LOOK_BACK:], *recent[-LOOK_BACK:]) if other not in paired)
-        outer = next((other for other in near if _same_call(other, call)), None)
-        if outer is None:
-            alike.append(call)
-            recent.append(call)
-            continue
-        paired.add(outer)
-        if call not in downward([outer]) and outer not in downward([call]):
-            parents[call].children.remove(call)
-            outer.children.append(call)
-
-
-def _same_call(outer: Raw, inner: Raw) -> bool:
-    if inner.stop > outer.stop + SKEW or (outer.reply and inner.reply and outer.reply != inner.reply):
-        return False
-    counted = outer.usage[0] and inner.usage[0]
-    if counted and outer.usage[:2] != inner.usage[:2]:
-        return False
-    if not (outer.scope and inner.scope):
-        return outer.reply is not None and outer.reply == inner.reply and outer.name != inner.name
-    if outer.scope == inner.scope:
-        return False
-    if counted:
-        return 2 * inner.length > outer.length
-    return inner.length > 0.9 * outer.length and (inner.label or "").startswith(outer.label or "")
 
 
 def _one_call(span: Raw) -> list[Raw]:
@@ -124,8 +86,9 @@ def _is_wrapper(span: Raw, parent: Raw) -> bool:
     """LangChain traces a node and then the function inside it, under one name."""
     if span.usage != NO_USAGE or span.ours or (span.status == "error" and parent.status != "error"):
         return False
-    alone = len(parent.children) == 1 and span.name == parent.name and span.kind == parent.kind
-    return span.plumbing or (alone and span.kind in ("step", "tool") and parent.length - span.length < SKEW)
+    alone = len(parent.children) == 1 and (span.label or span.name) == (parent.label or parent.name)
+    filling = parent.length - span.length < max(SKEW, NOISE * parent.length)
+    return span.plumbing or (alone and filling and span.kind == parent.kind and span.kind in ("step", "tool"))
 
 
 def _noise(top: Raw) -> set[Raw]:

@@ -35,6 +35,7 @@ class _Call:
 def infer(trace: Trace) -> None:
     by_id = {span.id: span for span in trace.spans}
     outer = [span for span in trace.spans if span.kind != "step" and _is_outermost(span, by_id)]
+    outer.sort(key=lambda span: span.start_ms)
     if not 1 < len(outer) <= MAX_CALLS or any(span.how != "direct" for span in outer):
         return
     texts = [_texts(span.content or {}) for span in outer]
@@ -45,10 +46,11 @@ def infer(trace: Trace) -> None:
     for call in filter(_is_read, calls):
         before = [other for other in calls if other is not call and other.span.end_ms <= call.span.start_ms]
         needed = [other for other in before if other not in followed or _quotes(call, other) or _echoes(call, other)]
-        if len(needed) < len(before):
-            passed = min((other.span for other in before if other not in needed), key=lambda span: span.start_ms)
-            if all(other.span.end_ms < max(each.span.end_ms for each in before) for other in needed):
-                call.span.needs = Needs([other.span.id for other in needed], since=passed.id)
+        if passed := [other.span for other in before if other not in needed]:
+            last = max(before, key=lambda other: other.span.end_ms)
+            if last not in needed or last.span.needs:  # or it gains nothing, and the code between them stays
+                since = min(passed, key=lambda span: span.start_ms)
+                call.span.needs = Needs([other.span.id for other in needed], since.id)
 
 
 def _is_outermost(span: Span, by_id: dict[int, Span]) -> bool:

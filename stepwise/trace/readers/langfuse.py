@@ -4,26 +4,14 @@ from __future__ import annotations
 
 from stepwise.trace.model import Kind
 from stepwise.trace.readers import conventions, frameworks, messages
-from stepwise.trace.readers.raw import (
-    NO_USAGE,
-    Format,
-    Json,
-    Raw,
-    Usage,
-    count,
-    dig,
-    first,
-    instant,
-    parsed,
-    started,
-    usage_of,
-    word,
-)
+from stepwise.trace.readers.raw import NO_USAGE, Format, Json, Raw, Usage, dig, first, instant, parsed, started, word
+from stepwise.trace.readers.usage import from_details, usage_of
 
 _START = ("startTime", "start_time")
 _TRACE = ("traceId", "trace_id")
+_SENT = ("promptTokens", "prompt_tokens", "inputUsage")
+_RECEIVED = ("completionTokens", "completion_tokens", "outputUsage")
 _PARENT = ("parentObservationId", "parent_observation_id")
-_CACHED = ("input_cache_read", "input_cached_tokens", "cache_read_input_tokens", "prompt_details.cache_read")
 
 
 class Langfuse(Format):
@@ -84,20 +72,9 @@ def _kind(record: Json, metadata: object) -> Kind | None:
 
 
 def _usage(record: Json) -> Usage:
-    """Langfuse puts each token under one key, so the input is the sum of the keys that say "input"."""
-    told = parsed(first(record, ("usageDetails", "usage_details", "providedUsageDetails")))
-    counts = {key: count(value) or 0 for key, value in told.items()} if type(told) is dict else {}
-    if "input" in counts or "output" in counts:
-        sent, received = counts.get("input", 0), counts.get("output", 0)
-        if sent + received != counts.get("total"):  # or the other keys are parts of these, as in older SDKs
-            sent = sum(tokens for key, tokens in counts.items() if "input" in key)
-            received = sum(tokens for key, tokens in counts.items() if "output" in key)
-        usage = usage_of(sent, received, first(counts, _CACHED))
-    else:
-        flat = {**record, **counts, **(record["usage"] if type(record.get("usage")) is dict else {})}
-        tokens = dig(record, "usage", "unit") in (None, "TOKENS")  # not characters, seconds or images
-        sent = dig(record, "usage", "input") or first(flat, ("promptTokens", "prompt_tokens", "inputUsage"))
-        received = dig(record, "usage", "output")
-        received = received or first(flat, ("completionTokens", "completion_tokens", "outputUsage"))
-        usage = usage_of(sent, received) if tokens else NO_USAGE
+    usage = from_details(first(record, ("usageDetails", "usage_details", "providedUsageDetails")))
+    if not any(usage) and dig(record, "usage", "unit") in (None, "TOKENS"):  # not characters, seconds or images
+        sent = first(record.get("usage"), ("input", "promptTokens")) or first(record, _SENT)
+        received = first(record.get("usage"), ("output", "completionTokens")) or first(record, _RECEIVED)
+        usage = usage_of(sent, received)
     return usage if any(usage) else NO_USAGE  # zeros stand for "not reported"

@@ -5,20 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from stepwise.trace.readers import conventions, frameworks, messages
-from stepwise.trace.readers.raw import (
-    NO_USAGE,
-    Format,
-    Json,
-    Raw,
-    Usage,
-    dig,
-    first,
-    instant,
-    listed,
-    started,
-    usage_of,
-    word,
-)
+from stepwise.trace.readers.raw import NO_USAGE, Format, Json, Raw, dig, first, instant, listed, started, word
+from stepwise.trace.readers.usage import from_provider
 
 
 class LangSmith(Format):
@@ -52,7 +40,7 @@ class LangSmith(Format):
         raw.kind, raw.plumbing = conventions.KINDS.get(said, "step"), said in ("prompt", "parser")
         metadata = dig(record, "extra", "metadata") or record.get("metadata")
         frameworks.place(raw, metadata, record.get("tags"))
-        raw.usage = _usage(record)
+        raw.usage = from_provider(record)
         if raw.kind in ("model", "embedding"):
             _model(raw, record, metadata)
         elif raw.kind != "step":
@@ -81,24 +69,10 @@ def _model(raw: Raw, record: Json, metadata: Any) -> None:
         dig(outputs, "usage"),
         record.get("token_usage"),
     )
-    found = (raw.usage, *map(_usage, reports))
+    found = (raw.usage, *map(from_provider, reports))
     raw.usage = max(found, key=lambda usage: (any(usage), usage[2] is not None))
     tokens = (event.get("time") for event in listed(record.get("events")) if dig(event, "name") == "new_token")
     raw.first_token = instant(record.get("first_token_time") or next(tokens, None))
     if raw.kind == "model":
         inputs = record.get("inputs")
         raw.content = messages.exchange(inputs, outputs, dig(settings, "tools"), dig(inputs, "system"))
-
-
-def _usage(told: Any) -> Usage:
-    if type(told) is not dict:
-        return NO_USAGE
-    details = first(told, ("input_token_details", "prompt_token_details", "prompt_tokens_details"))
-    details = details or told.get("input_tokens_details")
-    return usage_of(
-        first(told, ("input_tokens", "prompt_tokens", "promptTokens")),
-        first(told, ("output_tokens", "completion_tokens", "completionTokens")),
-        told.get("cache_read_input_tokens", first(details, ("cache_read", "cached_tokens"))),
-        told.get("cache_creation_input_tokens"),
-        apart="input_tokens" in told and "cache_read_input_tokens" in told,
-    )

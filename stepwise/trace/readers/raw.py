@@ -177,12 +177,3 @@ def started(value: Any) -> int:
     if (found := instant(value)) is None:
         raise ValueError("a span has no start")
     return found
-
-
-def usage_of(sent: Any, received: Any, cached: Any = None, written: Any = None, *, apart: bool = False) -> Usage:
-    """Anthropic counts the prompt's cached tokens `apart`, and some instrumentations pass that on unsaid."""
-    sent, cached, written = count(sent), count(cached), count(written)
-    extra = (cached or 0) + (written or 0)
-    if sent is not None and (apart or extra > sent):
-        sent += extra
-    return sent, count(received), cached

@@ -11,10 +11,10 @@ MAX_DEPTH = 1_000
 SKEW = 2 * MS  # less is rounding, since some tools keep only milliseconds
 
 
-def by_trace(spans: list[Raw]) -> dict[str, list[Raw]]:
+def distinct(spans: list[Raw]) -> list[Raw]:
     """A span that names no trace is in its parent's. One that was exported twice counts once."""
     known = {span.id: span for span in spans}
-    traces: dict[str, dict[object, Raw]] = {}
+    kept: dict[object, Raw] = {}
     for span in spans:
         trail, top = {span: None}, span
         while top.trace is None and (above := known.get(top.parent or "")) and above not in trail:
@@ -22,11 +22,10 @@ def by_trace(spans: list[Raw]) -> dict[str, list[Raw]]:
         trace = top.trace or (top.parent if top.parent not in known else None) or top.id
         for each in trail:
             each.trace = trace
-        same = traces.setdefault(trace, {})
-        key = (span.id, span.start, span.name)
-        if key not in same or span.end is not None:
-            same[key] = span
-    return {trace: list(same.values()) for trace, same in traces.items()}
+        key = (trace, span.id, span.start, span.name)
+        if key not in kept or span.end is not None:
+            kept[key] = span
+    return list(kept.values())
 
 
 def downward(roots: Iterable[Raw]) -> list[Raw]:

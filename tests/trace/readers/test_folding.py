@@ -30,6 +30,22 @@ def test_a_call_that_two_instrumentations_report_side_by_side(read, outer, inner
     assert models(read(otlp_document(langchain=spans[:2], openai=spans[2:]))) == [("gpt-1", (outer or inner) and 100)]
 
 
+def test_an_sdks_span_in_a_trace_of_its_own(read):
+    items = [
+        RUN,
+        Item(2, 1, "llm", "gpt", 0, 900, (100, 10)),
+        Item(3, None, "llm", "gpt-1", 3, 899, (100, 10), trace=2),
+    ]
+    spans = [otlp_span(item, genai(item)) for item in items]
+    assert models(read(otlp_document(langchain=spans[:2], openai=spans[2:]))) == [("gpt-1", 100)]
+
+
+def test_an_sdks_span_under_two_of_a_frameworks(read):
+    calls = [Item(2 + at, 1 + at, "llm", f"layer{at}", at, 900, (100, 10)) for at in range(3)]
+    spans = [otlp_span(item, genai(item)) for item in (RUN, *calls)]
+    assert models(read(otlp_document(adk=spans[:3], openai=spans[3:]))) == [("layer2", 100)]
+
+
 def test_equal_calls_at_once_are_still_two(write, read):
     calls = [Item(2, 1, "llm", "m", 0, 900, (100, 10)), Item(3, 1, "llm", "m", 1, 899, (100, 10))]
     assert summarise(read(write([RUN, *calls]))[0].trace).tokens.input == 200
@@ -78,6 +94,16 @@ def floor(read, second_prompt, last_prompt, kind="llm"):
 
 def test_a_call_that_quotes_nothing_of_an_answer_need_not_wait_for_it(read):
     assert floor(read, "Tell me about dogs", f"Compare {CATS} with {DOGS}") == 600
+
+
+def test_a_call_moves_with_the_retrieval_that_it_quotes(read):
+    calls = [
+        Item(2, 1, "llm", "m", 0, 400, None, "Tell me about cats", CATS),
+        Item(3, 1, "retriever", "r", 400, 500, None, "dogs", "the file on hounds and terriers"),
+        Item(4, 1, "llm", "m", 500, 800, None, "Sum up the file on hounds and terriers", DOGS),
+        Item(5, 1, "llm", "m", 800, 1000, None, f"Compare {CATS} with {DOGS}", "done"),
+    ]
+    assert summarise(read(otlp([RUN, *calls]))[0].trace).floor_ms == 600
 
 
 @pytest.mark.parametrize(
