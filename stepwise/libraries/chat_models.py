@@ -38,7 +38,7 @@ PROVIDERS = {
 LISTED = tuple(PROVIDERS)
 _STORED = (
     "previous_response_id", "use_previous_response_id", "conversation", "store", "background", "mcp_servers",
-    "container", "reuse_last_container", "web_search_options", "code_execution",
+    "container", "reuse_last_container", "web_search_options", "code_execution", "thread",
 )  # fmt: skip
 
 

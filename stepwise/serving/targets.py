@@ -17,7 +17,7 @@ from stepwise.sections.routes import IN_PROCESS, Endpoint
 from stepwise.serving.urls import PATHS, Format
 from stepwise.settings import Settings
 
-ANTHROPIC_VERSION = "2023-06-01"
+ANTHROPIC_VERSION = "2023-06-01"  # for translated requests: later versions take no temperature for any model
 OPENAI = "https://api.openai.com/"
 PROVIDERS: dict[str, Literal["openai", "anthropic"]] = {
     OPENAI: "openai",
@@ -91,9 +91,11 @@ def routed(name: str, endpoint: Endpoint, request: Request, form: Format) -> Tar
     headers = {}
     if same_server and not endpoint.api_key_env:
         headers = {key: value for key, value in request.headers.items() if key in KEY_HEADERS}
-    if form == theirs == "messages" and "anthropic-beta" in request.headers:
-        headers["anthropic-beta"] = request.headers["anthropic-beta"]
-    return Target(endpoint, theirs, base_url(endpoint) + PATHS[theirs], headers | headers_for(name, endpoint), name)
+    if form == theirs == "messages":  # they say how the body is meant, and what shape of answer is expected
+        headers |= {
+            key: request.headers[key] for key in ("anthropic-beta", "anthropic-version") if key in request.headers
+        }
+    return Target(endpoint, theirs, base_url(endpoint) + PATHS[theirs], headers_for(name, endpoint) | headers, name)
 
 
 def base_url(endpoint: Endpoint) -> str:

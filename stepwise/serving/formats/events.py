@@ -51,7 +51,9 @@ Event = Text | ToolCall | End | Failure
 
 
 class Reader(Protocol):
-    end: End | None  # set once the endpoint has said why it stopped
+    @property
+    def end(self) -> End | Failure | None:
+        """Set once the endpoint has said why it stopped."""
 
     def read(self, payload: Json) -> Iterator[Text | ToolCall]:
         """The content of a whole answer, or of one event of a stream."""

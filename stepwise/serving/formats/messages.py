@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stepwise.serving.bodies import Json
-from stepwise.serving.formats.events import End, Reason, Text, ToolCall, Writer, pick
+from stepwise.serving.formats.events import End, Failure, Reason, Text, ToolCall, Writer, pick
 
 _STOPS: dict[Reason, str] = {
     "stop": "end_turn",
@@ -22,7 +22,7 @@ _INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_toke
 
 class MessagesReader:
     def __init__(self) -> None:
-        self.end: End | None = None
+        self.end: End | Failure | None = None
         self._usage: Json = {}
 
     def read(self, payload: Json) -> Iterator[Text | ToolCall]:
@@ -43,6 +43,9 @@ class MessagesReader:
                 self._stop(reason, usage)
 
     def _stop(self, reason: str, latest: Json) -> None:
+        if reason == "schema_enforcement_failed":  # its tool calls must not be run, and no other format can say so
+            self.end = Failure("stepwise: the endpoint's answer does not fit the schema that was asked for.")
+            return
         usage = pick(self._usage, *_INPUTS) | pick(latest, *_INPUTS, "output_tokens")
         inputs = sum(usage.get(name, 0) for name in _INPUTS)
         cached = usage.get("cache_read_input_tokens", 0)

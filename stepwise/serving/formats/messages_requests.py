@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from stepwise.serving.bodies import Json
 from stepwise.serving.formats.chat import content_of, tool_call
 from stepwise.serving.formats.events import Untranslatable, blocks_of, only, pick
+from stepwise.serving.formats.messages_schemas import enforceable
 
 DEFAULT_MAX_TOKENS = 4096  # Anthropic requires a limit, and every model of theirs allows this one
 _SHARED = ("model", "stream", "temperature", "top_p")
 _THEIR_FIELDS = (
     *("messages", "system", "max_tokens", "stop_sequences", "tools", "tool_choice", "output_config"),
-    *("cache_control", "metadata", "service_tier", "speed", "thinking", "top_k"),  # hints, dropped
+    *("cache_control", "metadata", "service_tier", "speed", "thinking", "top_k", "diagnostics"),  # hints, dropped
 )
 _CHAT_FIELDS = (
     *("messages", "max_tokens", "max_completion_tokens", "stop", "tools", "tool_choice", "n"),
@@ -81,7 +82,7 @@ def from_chat(chat: Json) -> Json:
     only(chat, _SHARED + _CHAT_FIELDS)
     if chat.get("n") not in (None, 1):
         raise Untranslatable("the field 'n'")
-    request = pick(chat, *_SHARED)
+    request = pick(chat, *_SHARED) if _takes_sampling(chat["model"]) else pick(chat, "model", "stream")
     request["max_tokens"] = chat.get("max_completion_tokens") or chat.get("max_tokens") or DEFAULT_MAX_TOKENS
     if "temperature" in request:  # the range is 0 to 1, and newer models refuse it together with top_p
         request["temperature"] = min(request["temperature"], 1)
@@ -99,10 +100,16 @@ def from_chat(chat: Json) -> Json:
             turns.append({"role": role, "content": blocks})
     match chat.get("response_format"):
         case {"json_schema": {"schema": schema}}:
-            request["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+            request["output_config"] = {"format": {"type": "json_schema", "schema": enforceable(schema)}}
         case {"type": "json_object"}:
             raise Untranslatable("JSON mode without a schema")
     return request | _tools(chat)
+
+
+def _takes_sampling(model: str) -> bool:
+    """From Claude 4.7 on, a temperature or top_p is refused."""
+    version = re.search(r"claude-[a-z]+-(\d+)(?:-(\d\d?)(?!\d))?", model)
+    return version is None or (int(version[1]), int(version[2] or 0)) < (4, 7)
 
 
 def _tools(chat: Json) -> Json:
