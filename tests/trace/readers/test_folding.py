@@ -99,8 +99,8 @@ def test_a_call_that_quotes_nothing_of_an_answer_need_not_wait_for_it(read):
 def test_a_call_moves_with_the_retrieval_that_it_quotes(read):
     calls = [
         Item(2, 1, "llm", "m", 0, 400, None, "Tell me about cats", CATS),
-        Item(3, 1, "retriever", "r", 400, 500, None, "dogs", "the file on hounds and terriers"),
-        Item(4, 1, "llm", "m", 500, 800, None, "Sum up the file on hounds and terriers", DOGS),
+        Item(3, 1, "retriever", "r", 400, 500, None, "dogs", "a file on hounds and terriers"),
+        Item(4, 1, "llm", "m", 500, 800, None, "Sum up a file on hounds and terriers", DOGS),
         Item(5, 1, "llm", "m", 800, 1000, None, f"Compare {CATS} with {DOGS}", "done"),
     ]
     assert summarise(read(otlp([RUN, *calls]))[0].trace).floor_ms == 600
