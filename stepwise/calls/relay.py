@@ -54,6 +54,7 @@ class Line(ABC):
     def __init__(self, scope: Scope, task: Task, *, blocking: bool) -> None:
         self.scope, self.task = scope, task
         self.served = Served()  # facts for the call's span
+        self.graph = self.step = ""  # the names of those that the call is made for
         self._blocking = blocking
 
     @property

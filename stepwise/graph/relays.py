@@ -8,4 +8,9 @@ from stepwise.settings import Settings
 
 
 def relay_for(settings: Settings) -> Relay:
-    return Serving(settings)
+    relay: Relay = Serving(settings)
+    if settings.rules and settings.mode == "on":
+        from stepwise.rules.relay import Rules  # it needs the wire formats, which most runs never load
+
+        relay = Rules(relay, settings)
+    return relay

@@ -24,6 +24,7 @@ class HttpxLine(Line):
         assert here
         super().__init__(here.step.scope, here.step.run.task, blocking=blocking)
         self._library, self._onward, self._here = library, onward, here
+        self.graph, self.step = here.step.run.recorder.trace.graph, (here.early and here.early.step) or here.step.name
         if span := here.meter or here.span:
             span.served = self.served
 
@@ -79,7 +80,7 @@ class HttpxLine(Line):
 
     def decide(self, code: str, applied: bool, reason: str, fix: str | None = None) -> None:
         step, early = self._here.step, self._here.early
-        step.run.recorder.decide(Decision(code, applied, step.name, reason, early.site if early else None, fix))
+        step.run.recorder.decide(Decision(code, applied, self.step, reason, early.site if early else None, fix))
 
 
 class _Incoming:

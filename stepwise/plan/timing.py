@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stepwise.plan.dag import Starts, build, replay
+from stepwise.plan.dag import build, replay
+from stepwise.plan.phases import held_ms
 from stepwise.plan.tree import Tree
 
 
@@ -20,17 +21,15 @@ class Timing:
 def timing(tree: Tree) -> Timing:
     trace, total = tree.trace, tree.root.got
     observed = trace.mode == "observe"
-
-    def length(starts: Starts) -> float:
-        return replay(build(tree, starts)).total_ms
-
-    floor = replay(build(tree, "guessing" if trace.speculate and not observed else "needs", queues=False))
+    dag = build(tree, "guessing" if trace.speculate and not observed else "needs")
+    unheld = {span.id: -held_ms(span) for span in trace.spans if span.served}
+    floor = replay(dag, unheld, queues=False)
     helped = any(span.how in ("early", "merged") for span in trace.spans)
-    on_ms = min(length("needs"), total) if observed else None
+    on_ms = min(replay(dag).total_ms, total) if observed else None
     return Timing(
         floor_ms=min(floor.total_ms, total),  # rounding aside, it already is
         critical_path=floor.path,
-        plain_ms=max(length("asked"), total) if helped else total,
+        plain_ms=max(replay(build(tree, "asked")).total_ms, total) if helped else total,
         on_ms=on_ms,
-        speculate_ms=None if on_ms is None else min(length("guessing"), on_ms),
+        speculate_ms=None if on_ms is None else min(replay(build(tree, "guessing")).total_ms, on_ms),
     )

@@ -38,6 +38,10 @@ class Finding:
     step: str | None = None
     site: str | None = None  # the user's file:line
     saving_ms: float | None = None  # an estimate, off the critical path of one run
+    saving_usd: float | None = None  # likewise for one run
+    evidence: str | None = None  # what in the traces shows it
+    layer: Literal["steps", "context", "distance", "other"] = "other"  # an audit lists them in this order
+    graph: str | None = None
 
 
 class EndpointError(StepwiseError):

@@ -24,7 +24,7 @@ BUILT_IN: dict[str, tuple[str, ...]] = {
     "knowledge": ("stepwise.libraries",),
     "endpoint_kinds": (),
     "trace_readers": ("stepwise.trace.readers",),
-    "findings": (),
+    "findings": ("stepwise.report.audit",),
 }
 
 

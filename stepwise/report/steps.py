@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from stepwise.plan.phases import held_ms, lost_to
 from stepwise.plan.tree import Node, waited
+from stepwise.report.money import Usage
+from stepwise.report.study import OUTSIDE, Study
 from stepwise.trace.served import Served
-
-OUTSIDE = "(outside any step)"
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,10 @@ class Step:
     queue_ms: float
     self_ms: float
     retries: int
+    retry_ms: float  # lies within the times above
     first_token_ms: float | None
     tokens: Tokens
+    cost_usd: float | None
     critical: bool = False
     calls: list[Call] = field(default_factory=list)  # nested ones too
 
@@ -64,11 +67,12 @@ class Step:
         return self.model_ms + (self.network_ms or 0.0) + self.tool_ms + self.self_ms
 
 
-def rows(root: Node, critical_path: dict[int, float], spent: dict[int, list[int]]) -> list[Step]:
+def rows(study: Study, critical_path: dict[int, float]) -> list[Step]:
     """One row for each step that ran, each followed by its subgraph's."""
-    found = [_row(node, parent, depth, spent) for node, parent, depth in _steps(root, None, 0)]
+    root, lost = study.tree.root, lost_to(study.retries)
+    found = [_row(study, node, parent, depth, lost) for node, parent, depth in _steps(root, None, 0)]
     if any(child.span.kind != "step" for child in root.children):
-        found.append(replace(_row(root, None, 0, spent), name=OUTSIDE))
+        found.append(replace(_row(study, root, None, 0, lost), name=OUTSIDE))
     for step in found:
         # The path also runs through the bookkeeping of steps whose answers were long ready.
         own_ms = critical_path.get(step.id, 0.0) if step.id else 0.0
@@ -77,23 +81,7 @@ def rows(root: Node, critical_path: dict[int, float], spent: dict[int, list[int]
     return found
 
 
-def count_tokens(node: Node, spent: dict[int, list[int]]) -> list[int]:
-    """Input, output and cached tokens in and below a span. `spent` gets each span's share.
-
-    A span that repeats what its children report adds nothing, and neither does a merged call.
-    """
-    below = [0, 0, 0]
-    for child in node.children:
-        below = [a + b for a, b in zip(below, count_tokens(child, spent), strict=True)]
-    span = node.span
-    said = (span.input_tokens, span.output_tokens, span.cached_tokens)
-    if span.how == "merged" or said == (None, None, None):
-        return below
-    spent[span.id] = [max(0, (count or 0) - inner) for count, inner in zip(said, below, strict=True)]
-    return [a + b for a, b in zip(below, spent[span.id], strict=True)]
-
-
-def tokens(nodes: list[Node], spent: dict[int, list[int]]) -> Tokens:
+def tokens(nodes: list[Node], spent: Usage) -> Tokens:
     if shares := [spent[node.span.id] for node in nodes if node.span.id in spent]:
         return Tokens(*map(sum, zip(*shares, strict=True)))
     return Tokens(None, None, None) if any(node.span.kind == "model" for node in nodes) else Tokens()
@@ -115,11 +103,13 @@ def _calls(node: Node) -> Iterator[Node]:
             yield from _calls(child)
 
 
-def _row(node: Node, parent: int | None, depth: int, spent: dict[int, list[int]]) -> Step:
+def _row(study: Study, node: Node, parent: int | None, depth: int, lost: dict[int, float]) -> Step:
     span, calls = node.span, list(_calls(node))
     outer = [child for child in node.children if child.span.kind != "step"]
     models = [call for call in outer if call.span.kind == "model"]
     network_ms = _network(models)
+    tools = [call for call in outer if call.span.kind != "model"]
+    ids = [span.id, *(call.span.id for call in calls)]
     firsts = (call.span.first_token_ms for call in calls if call.span.first_token_ms is not None)
     return Step(
         id=span.id,
@@ -130,14 +120,16 @@ def _row(node: Node, parent: int | None, depth: int, spent: dict[int, list[int]]
         error=span.error,
         start_ms=node.asked,
         end_ms=node.got,
-        model_ms=max(0.0, sum(map(_whole, models)) - (network_ms or 0.0)),
+        model_ms=max(0.0, sum(map(_whole, models)) - _held(models) - (network_ms or 0.0)),
         network_ms=network_ms,
-        tool_ms=sum((_whole(call) for call in outer if call.span.kind != "model"), 0.0),
-        queue_ms=span.queue_ms + sum(call.span.queue_ms for call in outer),
+        tool_ms=max(0.0, sum(map(_whole, tools)) - _held(tools)),
+        queue_ms=span.queue_ms + sum(call.span.queue_ms for call in outer) + _held(outer),
         self_ms=max(0.0, node.work - waited(node.children)),
         retries=span.retries + sum(call.span.retries for call in calls),
+        retry_ms=sum((lost.get(each, 0.0) for each in ids), 0.0),
         first_token_ms=next(firsts, None),
-        tokens=tokens([node, *calls], spent),
+        tokens=tokens([node, *calls], study.usage),
+        cost_usd=study.cost(ids),
         calls=[_call(call) for call in calls],
     )
 
@@ -146,6 +138,10 @@ def _call(node: Node) -> Call:
     span = node.span
     times = (node.start, node.end, node.got - node.asked)
     return Call(span.id, span.kind, span.name, span.how, span.status, span.site, *times, span.served)
+
+
+def _held(calls: list[Node]) -> float:
+    return sum(min(held_ms(call.span), call.work) for call in calls)
 
 
 def _network(models: list[Node]) -> float | None:

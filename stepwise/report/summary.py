@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Literal
 
+from stepwise import settings
 from stepwise.plan.timing import timing
-from stepwise.plan.tree import Tree, grow
+from stepwise.plan.whatif import Conditions
+from stepwise.plugins import Finding
+from stepwise.report import verdict
+from stepwise.report.money import Prices
 from stepwise.report.served import Serving, serving
-from stepwise.report.steps import Step, Tokens, count_tokens, rows, tokens
+from stepwise.report.steps import Step, Tokens, rows, tokens
+from stepwise.report.study import Study
+from stepwise.report.text import to_json
 from stepwise.trace.model import Decision, Trace
 
 
@@ -44,21 +49,41 @@ class Resumes:
 
 
 @dataclass(frozen=True)
+class Supposed:
+    """What a predicted run is set against."""
+
+    conditions: Conditions
+    recorded_ms: float
+    added_ms: float
+    recorded_cost_usd: float | None
+    wait_in_service_times: float | None
+
+
+@dataclass(frozen=True)
 class Summary:
     id: str
     graph: str
     started_at: float
     mode: str
+    source: str | None  # the tool that recorded it, if not stepwise
+    dependencies: Literal["recorded", "inferred"]
     speculate: bool
     latency: str
     tenant: str | None
     status: str
     error: str | None
     total_ms: float
+    response_ms: float | None
+    first_token_ms: float | None
+    answered_by: str | None
     floor_ms: float
     saved_ms: float
     scout_ms: float
+    split: verdict.Split
+    vendors: list[verdict.Vendor]
     tokens: Tokens
+    cost_usd: float | None
+    unpriced: dict[str, int]
     early_calls: int
     merged_calls: int
     wasted: Wasted
@@ -70,36 +95,48 @@ class Summary:
     steps: list[Step]
     decisions: list[Decision]
     warnings: list[str]
+    findings: list[Finding] = field(default_factory=list)
+    whatif: Supposed | None = None
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self, dict_factory=_rounded), indent=2)
+        return to_json(self)
 
 
-def summarise(trace: Trace, *, paused: Trace | None = None, warnings: Sequence[str] = ()) -> Summary:
+def summarise(
+    trace: Trace, *, paused: Trace | None = None, warnings: Sequence[str] = (), findings: Sequence[Finding] = ()
+) -> Summary:
     """`paused` is the run that this one resumes."""
-    tree = grow(trace)
+    study = Study(trace, Prices(settings.load()))
+    tree, answer = study.tree, verdict.answer(study)
     times, total = timing(tree), tree.root.got
-    spent: dict[int, list[int]] = {}
-    count_tokens(tree.root, spent)
-    steps = rows(tree.root, times.critical_path, spent)
+    steps = rows(study, times.critical_path)
     return Summary(
         id=trace.id,
         graph=trace.graph,
         started_at=trace.started_at,
         mode=trace.mode,
+        source=trace.source,
+        dependencies="inferred" if trace.source else "recorded",
         speculate=trace.speculate,
         latency=trace.latency,
         tenant=trace.tenant,
         status=trace.status,
         error=trace.error,
         total_ms=total,
+        response_ms=answer.response_ms if answer else None,
+        first_token_ms=answer.first_token_ms if answer else None,
+        answered_by=answer.step if answer else None,
         floor_ms=times.floor_ms,
         saved_ms=times.plain_ms - total,
         scout_ms=trace.scout_ms,
-        tokens=tokens(list(tree.root.walk()), spent),
+        split=verdict.split(study),
+        vendors=verdict.vendors(study),
+        tokens=tokens(list(tree.root.walk()), study.usage),
+        cost_usd=study.bill.usd,
+        unpriced=study.bill.unpriced,
         early_calls=sum(span.how == "early" for span in trace.spans),
         merged_calls=sum(span.how == "merged" for span in trace.spans),
-        wasted=_wasted(tree),
+        wasted=_wasted(study),
         serving=serving(trace),
         estimates=Estimates(
             times.plain_ms,
@@ -112,16 +149,15 @@ def summarise(trace: Trace, *, paused: Trace | None = None, warnings: Sequence[s
         steps=steps,
         decisions=trace.decisions,
         warnings=[*warnings, *tree.warnings],
+        findings=list(findings),
     )
 
 
-def _wasted(tree: Tree) -> Wasted:
-    spent: dict[int, list[int]] = {}
-    for node in tree.wasted:
-        count_tokens(node, spent)
+def _wasted(study: Study) -> Wasted:
+    tree = study.tree
     nodes = [inner for node in tree.wasted for inner in node.walk()]
     ids = {node.span.id for node in nodes}
-    return Wasted(sum(node.span.parent not in ids for node in tree.wasted), tokens(nodes, spent))
+    return Wasted(sum(node.span.parent not in ids for node in tree.wasted), tokens(nodes, study.usage))
 
 
 def _resumes(paused: Trace, trace: Trace) -> Resumes:
@@ -138,7 +174,3 @@ def _legs(steps: list[Step], path: dict[int, float]) -> list[Leg]:
         if step := owners.get(span_id):
             shares[step.id] = Leg(step.id, step.name, ms + (shares[step.id].ms if step.id in shares else 0.0))
     return list(shares.values())
-
-
-def _rounded(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: round(value, 3) if isinstance(value, float) else value for name, value in fields}

@@ -2,6 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import math
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import Any
+
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -18,12 +28,28 @@ def printable(text: str, limit: int = MAX_CHARACTERS) -> str:
     return shown + ("..." if len(text) > limit else "")
 
 
-def say(out: Console, text: str, *, style: str = "", indent: int = 0, wrap: bool = True) -> None:
-    """Print a paragraph, wrapped to the terminal's width."""
-    line = Text(encodable(out, printable(text, 4 * MAX_CHARACTERS)), style=style)
-    for part in line.wrap(out, max(out.width - indent, 20)) if wrap else [line]:
+def say(out: Console, text: str, *, style: str = "", indent: int = 0, wrap: bool = True, lead: str = "") -> None:
+    """Print a paragraph, wrapped to the terminal's width. It hangs from `lead`, which is our own text."""
+    line, lead = Text(encodable(out, printable(text, 4 * MAX_CHARACTERS)), style=style), " " * indent + lead
+    for part in line.wrap(out, max(out.width - len(lead), 20)) if wrap else [line]:
         part.rstrip()
-        out.print(Text(" " * indent) + part, soft_wrap=True)
+        out.print(Text(lead) + part, soft_wrap=True)
+        lead = " " * len(lead)
+
+
+def nearby(site: str) -> str:
+    """A file under the current folder is named from there."""
+    return site.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def fitted(label: str, width: int) -> str:
+    """Cut from the middle, since a count or a status is at the end."""
+    keep = width - 2
+    shown = label
+    while cell_len(shown) > width:
+        shown = f"{label[: keep // 2]}..{label[len(label) - (keep + 1) // 2 :]}"
+        keep -= 1
+    return shown + " " * (width - cell_len(shown))
 
 
 def encodable(out: Console, text: str) -> str:
@@ -39,3 +65,53 @@ def duration(ms: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def signed(ms: float) -> str:
+    return ("-" if ms < 0 else "+") + duration(abs(ms))
+
+
+def money(usd: float) -> str:
+    """Two figures of a small sum, since a run often costs less than a cent."""
+    if usd < 0:
+        return f"-{money(-usd)}"
+    places = 2 if not 0 < usd < 1 else min(8, max(2, 1 - math.floor(math.log10(usd))))
+    return f"${usd:,.{places}f}"
+
+
+def listed(names: Iterable[str], limit: int = 3) -> str:
+    unique = [printable(name, 60) for name in dict.fromkeys(names)]
+    return ", ".join(unique[:limit]) + (f" and {len(unique) - limit:,} more" if len(unique) > limit else "")
+
+
+def brief(path: str) -> str:
+    """A step deep in another tool's trace is known by its own name."""
+    return path if len(path) <= 40 else path.rpartition("/")[2] or path
+
+
+def moment(epoch_s: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(max(epoch_s, 0)))
+
+
+def to_json(report: Any) -> str:
+    """Dataclasses become objects. Times are rounded to a microsecond, and all else to nine places."""
+    return json.dumps(_plain(report, 9), indent=2)
+
+
+def _plain(value: Any, places: int) -> Any:
+    if type(value) is float:
+        return round(value, places)
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, list | tuple):
+        return [_plain(item, places) for item in value]
+    if isinstance(value, dict):
+        return {_plain(key, places): _plain(item, places) for key, item in value.items()}
+    if not is_dataclass(value):
+        return str(value)
+    return {name: _plain(getattr(value, name), own or places) for name, own in _fields(type(value))}  # type: ignore[arg-type]
+
+
+@cache
+def _fields(cls: type) -> list[tuple[str, int | None]]:
+    return [(each.name, 3 if each.name.endswith("ms") else None) for each in fields(cls)]

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stepwise.report.steps import Step
-from stepwise.report.text import duration, encodable, printable, say
+from stepwise.report.text import duration, encodable, fitted, printable, say
 
 MAX_ROWS = 40
 MAX_NAME = 26
@@ -36,7 +36,7 @@ def draw(out: Console, steps: list[Step], total_ms: float) -> None:
     out.print(Text(head, style="bold"), soft_wrap=True)
     for label, group in rows:
         critical = any(step.critical for step in group)
-        name = Text(_fitted(label, name_width), style="bold" if critical else "")
+        name = Text(fitted(label, name_width), style="bold" if critical else "")
         line = Text.assemble("* " if critical else "  ", name, _timings(group), "  ")
         for cell in _bar(group, total_ms, bar_width):
             line.append(glyphs[cell], style=_STYLES[cell])
@@ -52,16 +52,6 @@ def draw(out: Console, steps: list[Step], total_ms: float) -> None:
 def _label(step: Step) -> str:
     status = "" if step.status == "ok" else f" ({printable(step.status, 12)})"
     return "  " * min(step.depth, 4) + printable(step.name, 200) + status
-
-
-def _fitted(label: str, width: int) -> str:
-    """Cut from the middle, since a count or a status is at the end."""
-    keep = width - 2
-    shown = label
-    while cell_len(shown) > width:
-        shown = f"{label[: keep // 2]}..{label[len(label) - (keep + 1) // 2 :]}"
-        keep -= 1
-    return shown + " " * (width - cell_len(shown))
 
 
 def _folded(steps: list[Step]) -> list[Row]:

@@ -45,6 +45,20 @@ class Outline:
         found = self.opening[index * WIDTH : (index + 1) * WIDTH]
         return f"{OFFSETS[index]}:{found}" if found else None
 
+    def landmark(self, index: int) -> str:
+        """The checksum of the words after the first full stop beyond `OFFSETS[index]`."""
+        return self.landmarks[(index - FIRST_LANDMARK) * WIDTH :][:WIDTH]
+
+    def meets(self, *, opens: str | None, last: str | None, returns: str | None, max_chars: int | None = None) -> bool:
+        """The part of a rule's condition that needs no text."""
+        if opens is not None and opens not in map(self.opens, range(len(OFFSETS))):
+            return False
+        return (
+            last in (None, self.last)
+            and returns in (None, self.schema)
+            and (max_chars is None or self.chars <= max_chars)
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Answer:
@@ -56,8 +70,14 @@ class Answer:
         """The same for answers that differ only in outer white space or in how their JSON is laid out."""
         if len(self.text) + sum(len(arguments) for _, arguments in self.calls) > MAX_DECISION:
             return None
-        parts = [_canonical(self.text.strip()), *(f"{name}{_canonical(given or '{}')}" for name, given in self.calls)]
-        return hashlib.blake2b(_bytes("\0".join(parts)), digest_size=3).hexdigest()
+        return hashlib.blake2b(_bytes(self._canonical()), digest_size=3).hexdigest()
+
+    def same_as(self, other: Answer) -> bool:
+        return self._canonical() == other._canonical()
+
+    def _canonical(self) -> str:
+        calls = (f"{name}{_canonical(given or '{}')}" for name, given in self.calls)
+        return "\0".join([_canonical(self.text.strip()), *calls])
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,7 +214,7 @@ def _schema(options: Mapping[str, Any]) -> str | None:
 def _canonical(text: str) -> str:
     try:
         return json.dumps(json.loads(text), sort_keys=True) if text[:1] in ("{", "[") else text
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 

@@ -1,4 +1,3 @@
-import networkx as nx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -97,7 +96,7 @@ def test_the_dag_is_linear_in_spans(overlap):
     for index in range(1000):
         run.asking("s", index, index + 1 + overlap)
     graph = build(grow(run.trace), "needs")
-    assert graph.number_of_edges() < 5 * len(run.trace.spans)
+    assert len(graph.edges) < 5 * len(run.trace.spans)
 
 
 moments = st.integers(-2, 12).map(float)
@@ -127,8 +126,8 @@ def test_any_spans_give_a_dag_no_longer_than_the_run(found, starts):
     for number, span in enumerate(found, 1):
         span.id = number
     graph = build(grow(trace), starts)
-    assert nx.is_directed_acyclic_graph(graph)
     result = replay(graph)
+    assert min(result.reached) == 0, "a moment on a cycle is never reached"
     assert sum(result.path.values()) == result.total_ms <= 10
     assert summarise(trace).saved_ms >= 0
 
@@ -139,3 +138,20 @@ def test_a_run_with_nothing_early_replays_to_its_own_length(found):
     for number, span in enumerate(found, 1):
         span.id, span.how = number, "direct"
     assert replay(build(grow(Run(total_ms=10, spans=found).trace), "asked")).total_ms == 10
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.lists(spans, max_size=8))
+def test_a_replay_of_the_run_as_it_ran_gives_back_every_time(found):
+    for number, span in enumerate(found, 1):
+        span.id = number
+    tree = grow(Run(total_ms=10, spans=found).trace)
+    graph = build(tree, "ran")
+    reached = replay(graph).reached
+    for node in list(tree.root.walk())[1:]:
+        assert [reached[moment] for moment in graph.moments[node.span.id]] == [
+            node.asked,
+            node.start,
+            node.end,
+            node.got,
+        ]

@@ -24,8 +24,10 @@ def words(text, start):
 
 def test_it_leads_with_the_verdict_and_marks_the_critical_path():
     text = shown(diamond())
-    assert [line.split()[:4] for line in text.splitlines()[2:5]] == [
-        ["total", "400", "ms", "measured"],
+    assert [line.split()[:4] for line in text.splitlines()[2:7]] == [
+        ["total", "400", "ms", "measured:"],
+        ["response", "400", "ms", "measured:"],
+        ["first", "token", "-", "that"],
         ["floor", "400", "ms", "estimated:"],
         ["saved", "100", "ms", "estimated:"],
     ]

@@ -1,0 +1,115 @@
+"""Which runs a command is about."""
+
+from __future__ import annotations
+
+import gc
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from fnmatch import fnmatchcase
+from heapq import nlargest
+from itertools import chain
+from pathlib import Path
+
+from stepwise.errors import StepwiseError
+from stepwise.report.text import console, say
+from stepwise.scopes import DURATION, seconds
+from stepwise.trace import readers, store
+from stepwise.trace.format import Loaded
+from stepwise.trace.model import Trace
+
+MAX_WARNINGS = 5
+
+
+@dataclass(frozen=True)
+class Choice:
+    sources: Sequence[str] | None = None  # none stands for the store
+    graph: str | None = None
+    since: str | None = None
+    until: str | None = None
+    status: str | None = None
+    tenant: str | None = None
+    last: int | None = None
+    latency: str | None = None
+    step: str | None = None
+    slower_than: str | None = None
+
+    def runs(self, home: Path) -> Iterator[Trace]:
+        """The latest first under `last`. Otherwise a file at a time, so that a large store need not fit in memory."""
+        wanted = self._test()
+        named = (run for name in self.sources or () for run in readers.load(name, home))
+        traces = filter(wanted, _distinct(_warned(named if self.sources else store.runs(home))))
+        return traces if self.last is None else iter(nlargest(self.last, traces, key=lambda trace: trace.started_at))
+
+    def some(self, home: Path) -> Iterator[Trace]:
+        """The same, and an error if there are none."""
+        runs = self.runs(home)
+        if (first := next(runs, None)) is None:
+            raise StepwiseError(self.nothing(home))
+        return chain([first], runs)
+
+    def nothing(self, home: Path) -> str:
+        if self == Choice(last=self.last):
+            return f"No runs are stored in {home}. Run a wrapped graph, or try `stepwise demo`."
+        return "No run matches these options. `stepwise runs` lists what there is."
+
+    def _test(self) -> Callable[[Trace], bool]:
+        since, until = (when and instant(when) for when in (self.since, self.until))
+        slow_ms = seconds(self.slower_than) * 1000 if self.slower_than else None
+        return lambda trace: (
+            self.status in (None, trace.status)
+            and self.tenant in (None, trace.tenant)
+            and self.latency in (None, trace.latency)
+            and (self.graph in (None, trace.graph) or fnmatchcase(trace.graph, self.graph or ""))
+            and (not since or trace.started_at >= since)
+            and (not until or trace.started_at < until)
+            and (slow_ms is None or trace.total_ms > slow_ms)
+            and (not self.step or any(span.kind == "step" and span.name == self.step for span in trace.spans))
+        )
+
+
+def instant(when: str) -> float:
+    """Seconds since the epoch, from an age or from a date and time, which is local unless it names a zone."""
+    if re.fullmatch(DURATION, when):
+        return time.time() - seconds(when)
+    try:
+        return datetime.fromisoformat(when.strip()).timestamp()
+    except (ValueError, OverflowError, OSError):
+        raise StepwiseError(f"{when!r} is not a time. Write an age such as 2h, or 2026-03-01T09:00.") from None
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(console(stderr=True), f"warning: {warning}", wrap=False)
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Traces are many live objects and no cycles, and scanning them takes a third of a command's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def _warned(runs: Iterable[Loaded]) -> Iterator[Trace]:
+    said: set[str] = set()
+    for loaded in runs:
+        for warning in loaded.warnings:
+            if warning not in said and len(said) <= MAX_WARNINGS:
+                said.add(warning)
+                warn([warning if len(said) <= MAX_WARNINGS else "More warnings are left out."])
+        yield loaded.trace
+
+
+def _distinct(traces: Iterable[Trace]) -> Iterator[Trace]:
+    """A run that is named twice, or is in two files, counts once."""
+    seen: set[tuple[str, float, float]] = set()
+    for trace in traces:
+        if (key := (trace.id, trace.started_at, trace.total_ms)) not in seen:
+            seen.add(key)
+            yield trace

@@ -1,0 +1,132 @@
+"""The commands over many runs: `runs`, `stats`, `audit`, `diff` and `check`."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stepwise import settings
+from stepwise.cli.viewer.choosing import Choice, uncollected
+from stepwise.errors import StepwiseError
+from stepwise.report import advice, check, diff, stats, table
+from stepwise.report.audit import audit
+from stepwise.report.figures import Figures, figures
+from stepwise.report.money import Prices
+from stepwise.report.text import console, duration, moment, money, say, to_json
+from stepwise.scopes import seconds
+from stepwise.trace.model import Trace
+
+
+@uncollected()
+def runs_command(choice: Choice, as_json: bool) -> None:
+    in_force = settings.load()
+    prices, out = Prices(in_force), console()
+    found = [figures(trace, prices) for trace in choice.runs(in_force.home)]
+    if as_json:
+        print(to_json({"runs": found}))
+    elif not found:
+        say(out, choice.nothing(in_force.home))
+    else:
+        width = next(
+            n
+            for n in (8, 16, 32, 200)
+            if n == 200 or len({run.id[:n] for run in found}) == len({run.id for run in found})
+        )
+        head = ["run", "started", "graph", "status", "total", "steps", "cost"]
+        table.draw(out, head, [_row(run, width) for run in found], names=2, words=4)
+        if len(found) == choice.last:
+            say(out, f"The latest {choice.last:,}. --last gives more.", style="dim")
+
+
+def _row(run: Figures, width: int) -> list[str]:
+    cost = "-" if run.cost_usd is None else money(run.cost_usd)
+    return [
+        run.id[:width],
+        moment(run.started_at)[:-3],
+        run.graph,
+        run.status,
+        duration(run.total_ms),
+        f"{run.steps:,}",
+        cost,
+    ]
+
+
+@uncollected()
+def stats_command(choice: Choice, as_json: bool) -> None:
+    in_force, out = settings.load(), console()
+    found = stats.stats(choice.some(in_force.home), Prices(in_force))
+    if as_json:
+        print(to_json({"graphs": found}))
+        return
+    for number, each in enumerate(found):
+        out.print(end="\n" * bool(number))
+        stats.render(out, each)
+
+
+@uncollected()
+def audit_command(choice: Choice, by_money: bool, as_json: bool) -> None:
+    traces = list(choice.some(settings.load().home))
+    findings, runs = audit(traces, by="money" if by_money else "time"), Counter(trace.graph for trace in traces)
+    if as_json:
+        print(to_json({"runs": len(traces), "graphs": runs, "findings": findings}))
+    else:
+        advice.render(console(), traces, findings)
+
+
+@uncollected()
+def diff_command(before: str | None, after: str | None, at: str | None, choice: Choice, as_json: bool) -> None:
+    in_force = settings.load()
+    found = diff.diff(*_sides(before, after, at, choice, in_force.home), Prices(in_force))
+    if as_json:
+        print(to_json(found))
+    else:
+        diff.render(console(), found)
+
+
+def _sides(
+    before: str | None, after: str | None, at: str | None, choice: Choice, home: Path
+) -> tuple[list[Trace], list[Trace]]:
+    def named(name: str | None) -> list[str] | None:
+        return (
+            None
+            if name is None
+            else [name]
+            if os.path.exists(name) or "," not in name
+            else [*filter(None, name.split(","))]
+        )
+
+    if at:
+        if after:
+            raise StepwiseError("--at divides one set of runs. Give it with one file or folder, or with none.")
+        chosen = replace(choice, sources=named(before))
+        chosen = replace(chosen, graph=chosen.graph or next(replace(chosen, last=1).some(home)).graph)
+        sides = [list(replace(chosen, until=at).runs(home)), list(replace(chosen, since=at).runs(home))]
+        if not all(sides):
+            raise StepwiseError(
+                f"No run of {chosen.graph} began {'after' if sides[0] else 'before'} {at!r}. Give another time."
+            )
+        return sides[0], sides[1]
+    later = list((replace(choice, sources=named(after)) if after else replace(choice, last=1)).some(home))
+    if before:
+        return list(replace(choice, sources=named(before)).some(home)), later
+    earlier = list(replace(choice, graph=later[0].graph, last=2).runs(home))[1:]
+    if not earlier:
+        raise StepwiseError(f"Only one run of {later[0].graph} is stored. Run it again, or name two runs or files.")
+    return earlier, later
+
+
+@uncollected()
+def check_command(choice: Choice, flags: dict[str, Any], as_json: bool) -> int:
+    in_force, given = settings.load(), {name: value for name, value in flags.items() if value is not None}
+    seconds(given.get("max_latency", "0s"))
+    if any(value != value for value in given.values()):
+        raise StepwiseError("A budget and its percentile must be numbers.")
+    checked = check.check(choice.some(in_force.home), in_force, given)
+    if as_json:
+        print(to_json(checked))
+    else:
+        check.render(console(), checked)
+    return 0 if checked.passed else 1

@@ -1,0 +1,90 @@
+"""What the time inside a call went on."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from stepwise.plan.tree import Node, waited
+from stepwise.trace.model import Span
+
+READ_PER_WRITTEN = 50  # prompt tokens read in the time of one output token; assumed where nothing timed the prompt
+
+
+class Phases(NamedTuple):
+    """They add up to the call's work."""
+
+    retry_ms: float
+    held_ms: float
+    network_ms: float
+    prefill_ms: float
+    decode_ms: float
+
+    @property
+    def server_ms(self) -> float:
+        return self.prefill_ms + self.decode_ms
+
+
+def phases(node: Node) -> Phases:
+    span, left, known = node.span, node.work, []
+    for ms in (span.retry_ms, held_ms(span), span.network_ms or 0.0):
+        known.append(min(max(ms, 0.0), left))
+        left -= known[-1]
+    if span.served and span.served.prefill_ms is not None:
+        prefill_ms = span.served.prefill_ms
+    elif span.first_token_ms is not None:
+        prefill_ms = span.first_token_ms - sum(known)
+    else:
+        read = uncached(span) / READ_PER_WRITTEN
+        prefill_ms = left * read / (read + max(span.output_tokens or 0, 1))
+    prefill_ms = min(max(prefill_ms, 0.0), left)
+    return Phases(known[0], known[1], known[2], prefill_ms, left - prefill_ms)
+
+
+def held_ms(span: Span) -> float:
+    """The wait for a slot, a pool or a shared prefix, which lies inside the call."""
+    return max(span.served.held_ms or 0.0, 0.0) if span.served else 0.0
+
+
+def uncached(span: Span) -> int:
+    return max(0, (span.input_tokens or 0) - (span.cached_tokens or 0))
+
+
+def was_sent(span: Span) -> bool:
+    return span.how != "merged" and not (span.served and (span.served.cached or span.served.rule))
+
+
+class Retry(NamedTuple):
+    node: Node  # the step or call that was tried again
+    times: int
+    lost: dict[int, float]  # by span id, own time that went on failed attempts and on the pauses after them
+
+
+def retries(root: Node) -> list[Retry]:
+    """Those counted by a client or a retry policy, and a failed call that the code follows with its like."""
+    found = []
+    for node in root.walk():
+        if node.span.retries > 0:
+            until = min(node.start + max(node.span.retry_ms, 0.0), node.end)
+            failed = [child for child in node.children if child.got <= until]
+            found.append(
+                Retry(node, node.span.retries, _own(failed) | {node.span.id: until - node.start - waited(failed)})
+            )
+        for one, again in pairwise(node.children):
+            alike = (one.span.kind, one.span.name) == (again.span.kind, again.span.name)
+            if one.span.status == "error" and alike and one.got <= again.asked:
+                found.append(Retry(one, 1, _own([one]) | {node.span.id: again.asked - one.got}))
+    return found
+
+
+def lost_to(found: list[Retry]) -> dict[int, float]:
+    """A failed call inside a failed attempt is lost twice over, which can only be more than it took."""
+    lost: dict[int, float] = {}
+    for retry in found:
+        for span_id, ms in retry.lost.items():
+            lost[span_id] = lost.get(span_id, 0.0) + max(ms, 0.0)
+    return lost
+
+
+def _own(nodes: list[Node]) -> dict[int, float]:
+    return {inner.span.id: inner.work - waited(inner.children) for node in nodes for inner in node.walk()}

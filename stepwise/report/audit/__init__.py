@@ -1,0 +1,58 @@
+"""What to change, from recorded runs. The built-in findings arrive by the same hook as a plugin's.
+
+A saving is for one run: the affected calls are shortened, the run's DAG is replayed, and the gain is averaged over all
+the audited runs of that graph. Each is estimated alone, so they do not add up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from stepwise import plugins, settings
+from stepwise.plugins import Finding
+from stepwise.report.advice import LAYERS
+from stepwise.report.audit import context, decisions, distance, independent, repeated, waiting
+from stepwise.report.audit.case import Case
+from stepwise.trace.model import Trace
+
+FINDERS = (
+    independent.in_turn,
+    independent.held,
+    repeated.reads,
+    repeated.retries,
+    decisions.fixed,
+    decisions.turned_off,
+    context.system_prompt,
+    context.cache_misses,
+    context.growing_history,
+    context.unused_tools,
+    context.changing_prefix,
+    distance.far,
+    waiting.unbatched,
+    waiting.single_embeddings,
+    waiting.nobody_waits,
+    waiting.no_budget,
+)
+
+
+def audit(traces: Sequence[Trace], *, by: Literal["time", "money"] = "time") -> list[Finding]:
+    """Layer by layer, and the largest saving first within each."""
+    order = list(LAYERS)
+
+    def rank(finding: Finding) -> tuple[float, ...]:
+        gains = -(finding.saving_ms or 0), -(finding.saving_usd or 0)
+        return order.index(finding.layer if finding.layer in order else "other"), *gains[:: 1 if by == "time" else -1]
+
+    return sorted(plugins.findings(traces), key=rank)
+
+
+def stepwise_findings(traces: Sequence[Trace]) -> Iterator[Finding]:
+    graphs: dict[str, list[Trace]] = {}
+    for trace in sorted(traces, key=lambda trace: trace.started_at):
+        graphs.setdefault(trace.graph, []).append(trace)
+    in_force = settings.load()
+    for graph, runs in graphs.items():
+        case = Case(graph, runs, in_force)
+        yield from (replace(finding, graph=graph) for find in FINDERS for finding in find(case))

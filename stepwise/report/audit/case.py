@@ -1,0 +1,126 @@
+"""The runs of one graph, as the finders share them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import TypeVar
+
+from stepwise.plan.phases import was_sent
+from stepwise.plan.tree import Node
+from stepwise.report.money import Prices
+from stepwise.report.study import Place, Study
+from stepwise.report.text import brief, counted, listed
+from stepwise.settings import Settings
+from stepwise.trace.model import Span, Trace
+from stepwise.trace.outline import Answer, Outline, Question, recorded
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+MAX_REPLAYS = 20  # runs replayed for one finding
+MAX_OF_A_KIND = 20
+SPANS_REPLAYED = 200_000  # for one kind of finding, so that a huge run gets only its largest
+
+
+@dataclass(eq=False)
+class Seen:
+    """A step or a call in one of the runs."""
+
+    study: Study
+    place: Place
+
+    @property
+    def node(self) -> Node:
+        return self.place.node
+
+    @property
+    def span(self) -> Span:
+        return self.place.node.span
+
+    @property
+    def site(self) -> str | None:
+        return self.study.site(self.place)
+
+    @property
+    def latency(self) -> str:
+        return self.span.latency or self.study.trace.latency
+
+    @cached_property
+    def words(self) -> tuple[Question, Answer | None] | None:
+        """What a model was asked and what it said, where the trace holds content."""
+        return recorded(self.span.content)
+
+    @cached_property
+    def outline(self) -> Outline | None:
+        return self.span.outline or (self.words and self.words[0].outline(self.words[1]))
+
+
+class Case:
+    def __init__(self, graph: str, runs: Sequence[Trace], settings: Settings) -> None:
+        self.graph, self.settings, self.prices = graph, settings, Prices(settings)
+        self.studies = [Study(trace, self.prices) for trace in runs]
+        self.inferred = any(trace.source for trace in runs)
+        self._room = min(MAX_OF_A_KIND, max(1, SPANS_REPLAYED // max(1, *(len(trace.spans) for trace in runs))))
+
+    @cached_property
+    def asked(self) -> list[Seen]:
+        """The model calls that a model answered, the oldest first."""
+        calls = (Seen(study, place) for study in self.studies for place in study.models)
+        return [call for call in calls if call.span.status == "ok" and was_sent(call.span)]
+
+    @cached_property
+    def sites(self) -> list[list[Seen]]:
+        """Those calls, by the place in the code that made them."""
+        return list(grouped(self.asked, lambda call: (call.place.path, call.site, call.span.name)).values())
+
+    def where(self, test: Callable[[Span], object]) -> Iterator[Seen]:
+        return (
+            Seen(study, place) for study in self.studies for place in study.places.values() if test(place.node.span)
+        )
+
+    def largest(self, groups: Iterable[list[Seen]]) -> list[list[Seen]]:
+        return sorted(groups, key=lambda group: -sum(each.node.work for each in group))[: self._room]
+
+    def mean_ms(self, studies: Iterable[Study], saving: Callable[[Study], float]) -> float:
+        """Over all the runs, from an even sample of those affected."""
+        affected = list(dict.fromkeys(studies))
+        return fmean(map(saving, sample(affected))) * len(affected) / len(self.studies) if affected else 0.0
+
+    def shortened_ms(self, cuts: Iterable[tuple[Seen, float]]) -> float:
+        """The saving if each of these took that many milliseconds less."""
+        changes: defaultdict[Study, dict[int, float]] = defaultdict(dict)
+        for seen, ms in cuts:
+            changes[seen.study][seen.span.id] = -max(ms, 0.0)
+        return self.mean_ms(changes, lambda study: study.saving_ms(changes[study]))
+
+    def removed(self, gone: Iterable[Seen]) -> tuple[float, float | None]:
+        """The milliseconds and dollars saved without these, and all that is inside them."""
+        inside = [Seen(each.study, each.study.places[node.span.id]) for each in gone for node in each.node.walk()]
+        saving_ms = self.shortened_ms((each, each.node.work) for each in inside)
+        return saving_ms, self.mean_usd(each.study.cost([each.span.id]) for each in inside)
+
+    def mean_usd(self, amounts: Iterable[float | None]) -> float | None:
+        known = [usd for usd in amounts if usd is not None]
+        return sum(known) / len(self.studies) if known else None
+
+    def share_of_runs(self, seen: Iterable[Seen]) -> str:
+        runs = len(self.studies)
+        return "this run" if runs == 1 else f"{len({each.study for each in seen}):,} of {counted(runs, 'run')}"
+
+
+def sample(studies: list[Study]) -> list[Study]:
+    return studies[:: -(-len(studies) // MAX_REPLAYS) or 1]
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def steps_of(seen: Iterable[Seen]) -> str:
+    return listed(brief(each.place.path) for each in seen)

@@ -1,0 +1,203 @@
+"""Model decisions that always come out the same, and the rule that could give them.
+
+A rule knows only its step and the prompt, so a condition is tested on every call of that step. It is printed if all the
+calls that meet it agree, and are enough to bound how often another would not. Equal prompts count as one trial, and a
+condition that was picked from many pays for the search with a wider bound (Bonferroni).
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stepwise.plugins import Finding
+from stepwise.report.advice import FEW_RUNS
+from stepwise.report.audit.case import Case, Seen, grouped, steps_of
+from stepwise.report.text import counted, nearby, printable
+from stepwise.rules import digest_of
+from stepwise.trace.outline import OFFSETS, WIDTH, Answer, Outline
+from stepwise.trace.scrub import MASK, environment_secrets, scrub_text
+
+MIN_TRIALS = FEW_RUNS
+MAX_BOUND = 0.15
+CONFIDENCE = 0.95
+MAX_KEYWORDS = 200
+MAX_RULES_A_STEP = 3
+USUAL = ("yes", "no", "true", "false", "ok", "continue", "stop", "end", "finish", "done", "safe", "relevant", "none")
+_WORD = re.compile(r"[^\W\d_]{3,30}")
+
+
+@dataclass(eq=False)
+class _Call:
+    seen: Seen
+    outline: Outline
+    trial: object  # the same for calls that are no evidence beyond each other
+
+
+_Candidate = tuple[
+    list[_Call], dict[str, Any], int
+]  # the calls, the condition that picks them, and how many were tried
+
+
+def bound(trials: int, tried: int = 1) -> float:
+    """The most often that it could differ, given no difference in so many trials (Clopper-Pearson)."""
+    return float(1 - ((1 - CONFIDENCE) / tried) ** (1 / trials))
+
+
+def fixed(case: Case) -> Iterator[Finding]:
+    known = [(seen, seen.outline) for seen in case.asked if seen.outline and seen.outline.called is not None]
+    prompts = grouped(known, lambda pair: pair[0].study)
+    inputs = {study: hash(tuple(_prompt(outline) for _, outline in pairs)) for study, pairs in prompts.items()}
+    for step, pairs in grouped(known, lambda pair: pair[0].place.step.span.name).items():
+        # A prompt that never varies is tried anew by each run whose other prompts do.
+        constant = len({_prompt(outline) for _, outline in pairs}) == 1
+        calls = [_Call(seen, outline, inputs[seen.study] if constant else _prompt(outline)) for seen, outline in pairs]
+        if _trials(calls) < MIN_TRIALS or not any(call.outline.answer for call in calls):
+            continue
+        covered: set[_Call] = set()
+        found = []
+        for group, when, tried in _candidates(calls):
+            answers = {call.outline.answer for call in group}
+            if len(answers) > 1 or None in answers or _trials(set(group) - covered) < MIN_TRIALS:
+                continue
+            if bound(_trials(group), tried) <= MAX_BOUND:
+                covered.update(group)
+                found.append((group, when, tried))
+        pasted = {digest_of(rule) for rule in case.settings.rules if rule.covers(case.graph, step)}
+        fresh = (each for each in found if each[0][0].outline.answer not in pasted)
+        yield from (_finding(case, step, *each) for each in list(fresh)[:MAX_RULES_A_STEP])
+
+
+def turned_off(case: Case) -> Iterator[Finding]:
+    latest = {each.step: each for study in case.studies for each in study.trace.decisions if each.code == "rule.off"}
+    for step, decision in latest.items():
+        if any(rule.covers(case.graph, step) for rule in case.settings.rules):
+            message = f"A rule in {printable(step, 60)} has turned itself off."
+            yield Finding(
+                code="rule-off", layer="steps", message=message, evidence=decision.reason, fix=decision.fix, step=step
+            )
+
+
+def _prompt(outline: Outline) -> tuple[int, str, str]:
+    return outline.chars, outline.opening, outline.digest
+
+
+def _trials(calls: list[_Call] | set[_Call]) -> int:
+    return len({call.trial for call in calls})
+
+
+def _candidates(calls: list[_Call]) -> Iterator[_Candidate]:
+    """The plainest first: every call, each kind of prompt, each opening, the short prompts, and each word."""
+    yield calls, {}, 1
+    kinds = grouped(calls, lambda call: (call.outline.schema, call.outline.last)).values()
+    groups = [
+        group
+        for kind in kinds
+        for width in range(len(OFFSETS) + 1)
+        for opening, group in grouped(kind, lambda call: call.outline.opening[: width * WIDTH]).items()  # noqa: B023
+        if len(opening) == width * WIDTH and len(group) >= MIN_TRIALS
+    ]
+    distinct = {(id(group[0]), len(group)): group for group in groups}
+    yield from ((group, {}, len(distinct)) for group in distinct.values() if _alone(group, calls))
+    by_size = sorted(calls, key=lambda call: call.outline.chars)
+    other = next((call for call in by_size if call.outline.answer != by_size[0].outline.answer), None)
+    if other and (short := [call for call in by_size if call.outline.chars < other.outline.chars]):
+        yield short, {"max_chars": short[-1].outline.chars}, len({call.outline.chars for call in calls})
+    texts = {call: words[0].text.lower() for call in calls if (words := call.seen.words)}
+    if len(texts) == len(calls):
+        counts = Counter(word for text in texts.values() for word in sorted(set(_WORD.findall(text))))
+        keywords = [word for word, count in counts.most_common() if MIN_TRIALS <= count < len(calls)][:MAX_KEYWORDS]
+        for word in keywords:
+            yield [call for call in calls if word in texts[call]], {"contains": word}, len(keywords)
+
+
+def _shared(group: list[_Call]) -> dict[str, Any]:
+    """What all these prompts have in common, so that a rule stops matching when the prompt is rewritten."""
+    first = group[0].outline
+    common = [i for i in range(len(first.opening) // WIDTH) if all(c.outline.opens(i) == first.opens(i) for c in group)]
+    shared = {"opens": first.opens(common[-1]) if common else None}
+    shared["returns"] = first.schema if all(call.outline.schema == first.schema for call in group) else None
+    same_turn = first.last in ("system", "user", "assistant", "tool") and all(
+        c.outline.last == first.last for c in group
+    )
+    return shared | {"last": first.last if same_turn else None}
+
+
+def _alone(group: list[_Call], calls: list[_Call]) -> bool:
+    """Whether what they share picks out no call that answered otherwise."""
+    when, answer = _shared(group), group[0].outline.answer
+    return not any(call.outline.answer != answer and call.outline.meets(**when) for call in calls)
+
+
+def _finding(case: Case, step: str, group: list[_Call], condition: dict[str, Any], tried: int) -> Finding:
+    seen, trials = [call.seen for call in group], _trials(group)
+    longest = max(call.outline.chars for call in group)
+    when = _shared(group) | {"max_chars": longest + longest // 4} | condition
+    answer, limit = _answer(case, group), f"{bound(trials, tried):.1%}"
+    saving_ms, saving_usd = case.removed(seen)
+    rule = [
+        "[[rules]]" + (f"  # {printable(nearby(seen[0].site))}" if seen[0].site else ""),
+        *([] if case.inferred else [f"graph = {_toml(case.graph)}"]),
+        f"step = {_toml(step)}",
+        *(f"when.{name} = {_toml(value)}" for name, value in when.items() if value is not None),
+        *_written(answer, group[0].outline.answer),
+    ]
+    paste = "Once the graph is wrapped, paste" if case.inferred else "Paste"
+    names = group[0].outline.called
+    said = f"calls {printable(', '.join(names), 60)} in the same way" if names else "gives the same answer"
+    said = f"answers {printable(answer.text.strip(), 60)}" if answer and not names else said
+    given = f' when the prompt holds "{condition["contains"]}"' if "contains" in condition else ""
+    given = " to a short prompt" if "max_chars" in condition else given
+    return Finding(
+        code="fixed-decision",
+        layer="steps",
+        message=f"The model in {steps_of(seen)} always {said}{given}.",
+        evidence=f"All {counted(len(group), 'call')} that meet the rule's condition agree, over {trials:,} different "
+        f"inputs. With {CONFIDENCE:.0%} confidence, it would differ for under {limit} of such inputs.",
+        fix="\n".join([f"{paste} this at the end of stepwise.toml:", *rule]),
+        step=seen[0].place.path,
+        site=seen[0].site,
+        saving_ms=saving_ms,
+        saving_usd=saving_usd,
+    )
+
+
+def _answer(case: Case, group: list[_Call]) -> Answer | None:
+    """From stored content, or else a usual word or a step's name whose digest fits."""
+    outline, secrets = group[0].outline, environment_secrets()
+    stored = [words[1] for call in group if (words := call.seen.words) and words[1]][:1]
+    names = (path.rpartition("/")[2] for path in case.studies[-1].trace.drawn)
+    texts = (
+        form + end for word in (*USUAL, *names) for form in (word, word.upper(), word.title()) for end in ("", ".")
+    )
+    bare = Answer("", tuple((name, "{}") for name in outline.called or ()))
+    for answer in (*stored, bare, *map(Answer, texts)):
+        whole = " ".join([answer.text, *(arguments for _, arguments in answer.calls)])
+        if answer.digest == outline.answer and MASK not in scrub_text(whole, secrets):
+            return answer
+    return None
+
+
+def _written(answer: Answer | None, digest: str | None) -> Iterator[str]:
+    if answer is None:
+        yield f'answer_digest = "{digest}"  # store_content = true shows its text'
+        return
+    if answer.text or not answer.calls:
+        yield f"answer = {_toml(answer.text)}"
+    if answer.calls:
+        calls = (f"{{ name = {_toml(name)}, arguments = {_toml(given or '{}')} }}" for name, given in answer.calls)
+        yield f"tool_calls = [{', '.join(calls)}]"
+
+
+def _toml(value: str | int) -> str:
+    """On one line, with every character that a terminal might act on spelt out."""
+    if isinstance(value, int):
+        return str(value)
+    if '"' in value and "'" not in value and value.isprintable():
+        return f"'{value}'"
+    text = json.dumps(value.encode(errors="replace").decode(), ensure_ascii=False)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)

@@ -1,0 +1,59 @@
+"""Servers that are far from where the graph runs. Moving one pays only while a person waits, and may not be allowed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from statistics import median
+
+from stepwise.plan.phases import phases, was_sent
+from stepwise.plugins import Finding
+from stepwise.report.audit.case import Case, Seen, grouped, steps_of
+from stepwise.report.text import counted, duration, listed, printable
+from stepwise.report.verdict import is_far
+from stepwise.scopes import Scope
+
+NEAR_MS = 10  # a round trip within one region
+
+
+def far(case: Case) -> Iterator[Finding]:
+    timed = case.where(lambda span: span.network_ms is not None and span.status == "ok" and was_sent(span))
+    awaited = (call for call in timed if call.latency == "interactive" and call.place.step.span.gave != "nothing")
+    by_place = grouped(awaited, lambda call: (_host(call), call.span.regions is None or tuple(call.span.regions)))
+    for calls in case.largest(calls for calls in by_place.values() if is_far(*_medians(calls))):
+        call, (network_ms, server_ms) = calls[0], _medians(calls)
+        if not (fix := _fix(case, call)):
+            continue
+        yield Finding(
+            code="far-away",
+            layer="distance",
+            message=f"{printable(_host(call), 60)} is far away, and a person waits for it in {steps_of(calls)}.",
+            evidence=f"Over {counted(len(calls), 'call')}, the median spent {duration(network_ms)} on the network and "
+            f"{duration(server_ms)} in the server. The saving is for a round trip of {NEAR_MS} ms.",
+            fix=fix,
+            step=call.place.path,
+            site=call.site,
+            saving_ms=case.shortened_ms((each, phases(each.node).network_ms - NEAR_MS) for each in calls),
+        )
+
+
+def _host(call: Seen) -> str:
+    return (call.span.served and call.span.served.endpoint) or call.span.host or call.span.name
+
+
+def _medians(calls: list[Seen]) -> tuple[float, float]:
+    parts = [phases(call.node) for call in calls]
+    return median(each.network_ms for each in parts), median(each.server_ms for each in parts)
+
+
+def _fix(case: Case, call: Seen) -> str | None:
+    """None where residency leaves the call nowhere else to go."""
+    regions = call.span.regions
+    if regions is None:
+        return "Use the provider's region nearest to this process, or run the graph beside the server."
+    scope = Scope(local_only=not regions, regions=frozenset(regions) or None)
+    others = [
+        name
+        for name, endpoint in case.settings.endpoints.items()
+        if endpoint.within(scope) and name != _host(call) and f"//{_host(call)}/" not in f"{endpoint.url}/"
+    ]
+    return f"Its residency also allows {listed(others)}. Put the nearest first in the route." if others else None

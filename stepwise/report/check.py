@@ -1,0 +1,102 @@
+"""Holds recorded runs to a budget of latency, steps and cost. What cannot be measured does not pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rich.console import Console
+
+from stepwise.errors import StepwiseError
+from stepwise.report.figures import Figures, figures, percentile
+from stepwise.report.money import Prices
+from stepwise.report.table import draw
+from stepwise.report.text import counted, duration, listed, money, say
+from stepwise.scopes import seconds
+from stepwise.sections.advice import Budget
+from stepwise.settings import Settings
+from stepwise.trace.model import Trace
+
+Measure = Literal["total_ms", "steps", "cost_usd"]
+
+
+@dataclass(frozen=True)
+class Result:
+    graph: str
+    measure: Measure
+    percentile: float
+    value: float
+    budget: float
+    passed: bool
+    runs: int
+    runs_over: int
+    worst_run: str
+
+
+@dataclass(frozen=True)
+class Checked:
+    passed: bool
+    results: list[Result]
+    unbudgeted: list[str]  # graphs that ran and were held to nothing
+
+
+def check(traces: Iterable[Trace], settings: Settings, given: dict[str, Any]) -> Checked:
+    """`given` are fields of `Budget` that go before the settings."""
+    graphs: dict[str, list[Figures]] = {}
+    prices = Prices(settings)
+    for trace in traces:
+        graphs.setdefault(trace.graph, []).append(figures(trace, prices))
+    budgets = {graph: settings.budget_of(graph).model_copy(update=given) for graph in graphs}
+    results = [result for graph, runs in graphs.items() for result in _results(runs, budgets[graph])]
+    if not results:
+        raise StepwiseError(
+            f"No budget is set for {listed(graphs)}. Give --max-latency, --max-steps or --max-cost, "
+            "or add [budgets] to stepwise.toml."
+        )
+    unbudgeted = [graph for graph in graphs if all(result.graph != graph for result in results)]
+    return Checked(all(result.passed for result in results), results, unbudgeted)
+
+
+def _results(runs: list[Figures], budget: Budget) -> Iterator[Result]:
+    latest = max(runs, key=lambda run: run.started_at)
+    limits: dict[Measure, float | None] = {
+        "total_ms": seconds(budget.max_latency) * 1000 if budget.max_latency else latest.within_ms,
+        "steps": budget.max_steps,
+        "cost_usd": budget.max_cost,
+    }
+    if budget.max_cost is not None and (unpriced := [name for run in runs for name in run.unpriced]):
+        raise StepwiseError(
+            f"The cost of {listed([latest.graph])} cannot be checked: {listed(unpriced)} has no price, or reported no "
+            "tokens. Set one under [prices] in stepwise.toml, or stream_usage=True on a model that streams."
+        )
+    for measure, limit in limits.items():
+        if limit is not None:
+            ordered = sorted((getattr(run, measure), run.id) for run in runs)
+            value = percentile([value for value, _ in ordered], budget.percentile)
+            over = sum(value > limit for value, _ in ordered)
+            yield Result(
+                latest.graph, measure, budget.percentile, value, limit, value <= limit, len(runs), over, ordered[-1][1]
+            )
+
+
+def render(out: Console, checked: Checked) -> None:
+    draw(
+        out, ["", "graph", "measure", "was", "budget", "runs over"], list(map(_row, checked.results)), names=1, words=3
+    )
+    out.print()
+    if checked.unbudgeted:
+        say(out, f"No budget is set for {listed(checked.unbudgeted)}.")
+    failed = [result for result in checked.results if not result.passed]
+    if failed:
+        say(out, f"Over {counted(len(failed), 'budget')}. The worst run is {failed[0].worst_run}.", style="bold red")
+    else:
+        say(out, "Within budget.", style="bold")
+
+
+def _row(result: Result) -> list[str]:
+    name, word = {"total_ms": ("latency", duration), "steps": ("steps", "{:,}".format), "cost_usd": ("cost", money)}[
+        result.measure
+    ]
+    measure, over = f"{name} p{result.percentile:g}", f"{result.runs_over:,} of {result.runs:,}"
+    return ["ok" if result.passed else "FAIL", result.graph, measure, word(result.value), word(result.budget), over]

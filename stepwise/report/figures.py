@@ -1,0 +1,110 @@
+"""A few numbers for each run, quick enough to take from thousands, and their spread."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from stepwise.plan.tree import MAX_DEPTH
+from stepwise.report.money import Prices, usage
+from stepwise.trace.model import Span, Trace
+
+
+@dataclass(frozen=True)
+class Spread:
+    p50: float
+    p95: float
+    p99: float
+
+
+def percentile(ordered: Sequence[float], rank: float) -> float:
+    """By nearest rank, so that it is always a value that occurred."""
+    return ordered[max(0, math.ceil(len(ordered) * rank / 100 - 1e-9) - 1)]
+
+
+def spread(values: Iterable[float]) -> Spread:
+    ordered = sorted(values)
+    return Spread(*(percentile(ordered, rank) for rank in (50, 95, 99)))
+
+
+@dataclass(frozen=True)
+class Figures:
+    id: str
+    graph: str
+    started_at: float
+    status: str
+    source: str | None
+    latency: str
+    tenant: str | None
+    within_ms: float | None
+    total_ms: float
+    steps: int
+    model_calls: int
+    input_tokens: int | None
+    output_tokens: int | None
+    cost_usd: float | None
+    unpriced: dict[str, int]
+
+
+def figures(trace: Trace, prices: Prices) -> Figures:
+    spent = usage(trace)
+    bill = prices.bill(trace, spent)
+    models = [span for span in trace.spans if span.kind == "model" and span.how != "wasted"]
+    used = [spent[span.id] for span in trace.spans if span.id in spent and span.how != "wasted"]
+    unknown = bool(models) and not used
+    return Figures(
+        id=trace.id,
+        graph=trace.graph,
+        started_at=trace.started_at,
+        status=trace.status,
+        source=trace.source,
+        latency=trace.latency,
+        tenant=trace.tenant,
+        within_ms=trace.within_ms,
+        total_ms=max(trace.total_ms, 0.0),
+        steps=sum([span.kind == "step" for span in trace.spans]),
+        model_calls=len({span.id for span in models} - {span.parent for span in models}),
+        input_tokens=None if unknown else sum([counts[0] for counts in used]),
+        output_tokens=None if unknown else sum([counts[1] for counts in used]),
+        cost_usd=bill.usd,
+        unpriced=bill.unpriced,
+    )
+
+
+def step_times(trace: Trace) -> list[tuple[str, float, float, bool]]:
+    """For each step that ran: its path, its working time, the time that the run spent in it, and whether it failed.
+
+    A step is at work while the run is in it, and also while a call of its own that went early is in flight.
+    """
+    by_id = {span.id: span for span in trace.spans}
+    ahead: dict[int, list[tuple[float, float]]] = {}
+    for span in trace.spans:
+        if span.how == "early":
+            for step in _steps_above(span, by_id):
+                ahead.setdefault(step.id, []).append((span.start_ms, span.end_ms))
+    found = []
+    for span in trace.spans:
+        if span.kind == "step":
+            path = span.name
+            for outer in () if span.parent is None else _steps_above(span, by_id):
+                path = f"{outer.name}/{path}"
+            work_ms = waited_ms = max(0.0, span.end_ms - span.start_ms)
+            reached = -math.inf
+            for start, end in sorted(ahead.get(span.id, ())):
+                start, reached = max(start, reached), max(reached, min(end, span.start_ms))
+                work_ms += max(0.0, reached - start)
+            found.append((path, work_ms, waited_ms, span.status == "error"))
+    return found
+
+
+def _steps_above(span: Span, by_id: dict[int, Span]) -> list[Span]:
+    """The innermost first."""
+    steps: list[Span] = []
+    for _ in range(MAX_DEPTH):
+        if span.parent not in by_id:
+            return steps
+        span = by_id[span.parent]
+        if span.kind == "step":
+            steps.append(span)
+    return []  # a cycle, or too deep: it is shown at the top

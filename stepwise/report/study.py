@@ -1,0 +1,93 @@
+"""One run with the analyses that several reports share. Each is made when it is first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+from stepwise.plan.dag import Changes, Dag, Replay, build, replay
+from stepwise.plan.phases import Retry, retries
+from stepwise.plan.tree import Node, Tree, grow
+from stepwise.report.money import Bill, Prices, Usage, usage
+from stepwise.trace.model import Trace
+
+OUTSIDE = "(outside any step)"
+
+
+class Place(NamedTuple):
+    """Where a span is in its run."""
+
+    node: Node
+    step: Node  # itself, for a step
+    path: str  # of that step, as "outer/inner"
+    outermost: Node  # the call in that step whose time it counts as; itself, for a step
+
+
+class Study:
+    def __init__(self, trace: Trace, prices: Prices) -> None:
+        self.trace, self.prices = trace, prices
+
+    @cached_property
+    def tree(self) -> Tree:
+        return grow(self.trace)
+
+    @cached_property
+    def places(self) -> dict[int, Place]:
+        """By span id, parents first."""
+        root = self.tree.root
+        places = {0: Place(root, root, OUTSIDE, root)}
+        for node in root.walk():
+            _, step, path, outermost = places[node.span.id]
+            for child in node.children:
+                if child.span.kind == "step":
+                    name = child.span.name if step is root else f"{path}/{child.span.name}"
+                    places[child.span.id] = Place(child, child, name, child)
+                else:
+                    places[child.span.id] = Place(child, step, path, child if node is step else outermost)
+        return places
+
+    @cached_property
+    def models(self) -> list[Place]:
+        """The model calls in the order asked, less those that only wrap another."""
+        found = (place for place in self.places.values() if place.node.span.kind == "model")
+        inner = (place for place in found if all(child.span.kind != "model" for child in place.node.children))
+        return sorted(inner, key=lambda place: place.node.asked)
+
+    @cached_property
+    def dag(self) -> Dag:
+        return build(self.tree, "ran")
+
+    @cached_property
+    def ran(self) -> Replay:
+        return replay(self.dag)
+
+    @cached_property
+    def retries(self) -> list[Retry]:
+        return retries(self.tree.root)
+
+    @cached_property
+    def usage(self) -> Usage:
+        return usage(self.trace)
+
+    @cached_property
+    def bill(self) -> Bill:
+        return self.prices.bill(self.trace, self.usage)
+
+    @cached_property
+    def _on_path(self) -> dict[int, float]:
+        return self.ran.path
+
+    def saving_ms(self, changes: Changes) -> float:
+        """How much sooner the run would end with these spans shorter."""
+        if self._on_path.keys().isdisjoint(changes):
+            return 0.0
+        return max(0.0, self.ran.total_ms - replay(self.dag, changes).total_ms)
+
+    def cost(self, span_ids: Iterable[int]) -> float | None:
+        known = [self.bill.by_span[span_id] for span_id in span_ids if span_id in self.bill.by_span]
+        return sum(known) if known else None
+
+    def site(self, place: Place) -> str | None:
+        """The user's line that made the call, or else the step's first."""
+        return place.node.span.site or place.outermost.span.site or self.trace.drawn.get(place.path)

@@ -1,0 +1,121 @@
+"""What a report leads with, as data: when the answer came, what the time went on, and whose fault the wait was."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import median
+from typing import Literal
+
+from stepwise.plan.dag import WAIT
+from stepwise.plan.phases import lost_to, phases, was_sent
+from stepwise.plan.tree import Node
+from stepwise.report.study import Study
+
+FAR_MS = 50  # more than a round trip within a continent
+FAR_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The last model call whose answer the caller could have been given. Times are from the run's start."""
+
+    step: str
+    first_token_ms: float | None  # None unless it was streamed
+    response_ms: float
+
+
+@dataclass(frozen=True)
+class Split:
+    """The total, divided along the chain of work that really set it."""
+
+    model_ms: float
+    network_ms: float | None  # None if no model call measured it, and then it is in `model_ms`
+    tool_ms: float
+    queue_ms: float
+    retry_ms: float
+    self_ms: float
+
+
+@dataclass(frozen=True)
+class Vendor:
+    """One model at one place. The times are medians over its calls."""
+
+    model: str
+    host: str | None
+    calls: int
+    server_ms: float
+    network_ms: float | None
+    tokens_per_s: float | None
+    verdict: Literal["slow", "far", "unknown"]
+
+
+def answer(study: Study) -> Answer | None:
+    given = [place for place in study.models if place.node.span.status == "ok"]
+    heard = [place for place in given if not place.step.span.gave and place.outermost.span.kind == "model"]
+    if not given:
+        return None
+    node, _, path, _ = max(reversed(heard or given), key=lambda place: place.node.got)
+    first = node.span.first_token_ms
+    # The tokens of a call that went early wait for the real run.
+    return Answer(path, None if first is None else min(max(node.start + first, node.asked), node.got), node.got)
+
+
+def split(study: Study) -> Split:
+    worked: defaultdict[int, float] = defaultdict(float)
+    queue = before = 0.0
+    for edge, ms in study.ran.longest:
+        queue += edge.queued_ms
+        before -= edge.queued_ms
+        if edge.part != WAIT or ms < 0:
+            worked[edge.span] += ms
+    lost = lost_to(study.retries)
+    model = network = tool = retry = 0.0
+    for span_id, ms in worked.items():
+        node, _, _, outermost = study.places[span_id]
+        before += max(node.span.queue_ms, 0.0)
+        retry += (again := min(ms, lost.get(span_id, 0.0)))
+        if node.span.kind == "step":
+            continue
+        parts = phases(node)
+        queue += (held := min(ms - again, parts.held_ms))
+        if outermost.span.kind == "model":
+            network += (away := min(ms - again - held, parts.network_ms))
+            model += ms - again - held - away
+        else:
+            tool += ms - again - held
+    own = max(0.0, study.tree.root.got - model - network - tool - queue - retry)
+    limited = min(own, max(before, 0.0))  # a wait for a rate limiter or a worker lies in the enclosing span's time
+    measured = not study.models or any(place.node.span.network_ms is not None for place in study.models)
+    return Split(model, network if measured else None, tool, queue + limited, retry, own - limited)
+
+
+def vendors(study: Study) -> list[Vendor]:
+    """The one that took longest comes first."""
+    groups: dict[tuple[str, str | None], list[Node]] = {}
+    for node, _, _, _ in study.models:
+        span, served = node.span, node.span.served
+        if span.status == "ok" and was_sent(span) and not (served and served.tier == "batch"):
+            where = (served.model or span.name, served.endpoint or span.host) if served else (span.name, span.host)
+            groups.setdefault(where, []).append(node)
+    ordered = sorted(groups.items(), key=lambda group: -sum(node.work for node in group[1]))
+    return [_vendor(*where, nodes) for where, nodes in ordered]
+
+
+def is_far(network_ms: float, server_ms: float) -> bool:
+    return network_ms >= max(FAR_MS, FAR_SHARE * (network_ms + server_ms))
+
+
+def _vendor(model: str, host: str | None, nodes: list[Node]) -> Vendor:
+    timed = [(node.span, phases(node)) for node in nodes]
+    trips = [parts.network_ms for span, parts in timed if span.network_ms is not None]
+    speeds = [
+        1000 * span.output_tokens / parts.server_ms
+        for span, parts in timed
+        if span.output_tokens and parts.server_ms > 1
+    ]
+    server_ms, network_ms = median(parts.server_ms for _, parts in timed), median(trips) if trips else None
+    verdict: Literal["slow", "far", "unknown"] = "unknown"
+    if network_ms is not None:
+        verdict = "far" if is_far(network_ms, server_ms) else "slow"
+    return Vendor(model, host, len(nodes), server_ms, network_ms, median(speeds) if speeds else None, verdict)

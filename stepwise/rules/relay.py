@@ -1,0 +1,122 @@
+"""The layer that answers a call by a rule, before any route, pool or queue.
+
+a call that meets a rule ──▶ the rule is off ─────────────────▶ the model
+                         ├─▶ in the sample, or no answer yet ─▶ the model, whose answer checks the rule
+                         └─▶ the rule's answer, in the caller's format
+"""
+
+from __future__ import annotations
+
+import json
+import random
+from contextlib import suppress
+
+from stepwise.calls.relay import Layer, Line, Relay, Request, Response
+from stepwise.rules import answer_of, applies
+from stepwise.rules.record import FIX, Record
+from stepwise.scopes import Scope
+from stepwise.sections.advice import Rule
+from stepwise.serving.bodies import STREAM, Fixed, Json, Payloads, Piped
+from stepwise.serving.formats import MALFORMED, WRITERS, gathered
+from stepwise.serving.formats.chat import ChatReader, ChatWriter
+from stepwise.serving.formats.events import End, Event, Reader, Text, ToolCall
+from stepwise.serving.formats.messages import MessagesReader
+from stepwise.serving.threads import shared
+from stepwise.serving.urls import Format, format_of
+from stepwise.settings import Settings
+from stepwise.trace.outline import Answer, Question, answered, requested
+
+# What these ask for is more than one answer's text, or depends on state that only the provider has.
+_BEYOND_A_RULE = ("logprobs", "top_logprobs", "audio", "previous_response_id", "conversation", "background", "store")
+_dice = random.SystemRandom()  # the module's own sequence belongs to the user
+
+
+class Rules(Layer):
+    def __init__(self, inner: Relay, settings: Settings) -> None:
+        super().__init__(inner)
+        self._settings = settings
+
+    def wants(self, url: str, scope: Scope) -> bool:
+        return format_of(url) is not None or self.inner.wants(url, scope)
+
+    async def handle(self, request: Request, line: Line) -> Response:
+        form = format_of(request.url)
+        if not form or not (match := self._match(request, line)):
+            return await self._onward(request, line)
+        rule, body = match
+        record = shared(Record, self._settings.home, rule)
+        if reading := record.refresh():
+            await line.wait(reading)
+        standing = record.standing
+        if standing.off:
+            line.decide("rule.off", False, standing.reason(rule), FIX)
+            return await self._onward(request, line)
+        answer = answer_of(rule) or standing.learnt
+        if answer is None or _dice.random() < rule.sample:
+            line.decide("rule.checked", True, f"This call went to the model, to check the rule {rule.title!r}.")
+            return _watched(await self._onward(request, line), form, record)
+        line.served.rule = rule.title
+        line.decide("rule.answered", True, f"The rule {rule.title!r} answered in place of the model.")
+        return _reply(answer, form, body)
+
+    def _match(self, request: Request, line: Line) -> tuple[Rule, Json] | None:
+        if rules := [rule for rule in self._settings.rules if rule.covers(line.graph, line.step)]:
+            with suppress(*MALFORMED):
+                body = json.loads(request.body)
+                if isinstance(body["model"], str) and _is_plain(body):
+                    question = requested(body)
+                    return next(((rule, body) for rule in rules if _fits(rule, question)), None)
+        return None
+
+    async def _onward(self, request: Request, line: Line) -> Response:
+        if self.inner.wants(request.url, line.scope):
+            return await self.inner.handle(request, line)
+        response = await line.send(request)
+        self.inner.notice(request.url, response.headers.get("server"))
+        return response
+
+
+def _is_plain(body: Json) -> bool:
+    return body.get("n") in (None, 1) and not any(map(body.get, _BEYOND_A_RULE))
+
+
+def _fits(rule: Rule, question: Question) -> bool:
+    return all(call.name in question.tools for call in rule.tool_calls) and applies(rule, question)
+
+
+def _reply(answer: Answer, form: Format, body: Json) -> Response:
+    events: list[Event] = [Text(answer.text)] if answer.text or not answer.calls else []
+    events += (ToolCall(index, "", name, arguments or "{}") for index, (name, arguments) in enumerate(answer.calls))
+    events.append(End("tool_calls" if answer.calls else "stop"))
+    writer = WRITERS[form](body, body["model"])
+    if body.get("stream"):
+        return Response(200, {"content-type": STREAM}, Fixed(writer.write(events)))
+    return gathered(events, writer, {})
+
+
+def _watched(response: Response, form: Format, record: Record) -> Response:
+    """An answer that is refused, cut off or not understood checks nothing."""
+    if response.status != 200:
+        return response
+    payloads, texts = Payloads(response), []
+
+    def passing(data: bytes) -> bytes:
+        texts.extend(payloads.feed(data))
+        return data
+
+    async def ended() -> None:
+        with suppress(*MALFORMED):
+            if answer := _heard([json.loads(text) for text in texts if text and text != b"[DONE]"], form):
+                record.check(answer)
+
+    return Response(200, response.headers, Piped(response.body, passing, ended))
+
+
+def _heard(payloads: list[Json], form: Format) -> Answer | None:
+    if form == "responses":
+        wholes = (payload.get("response", payload) for payload in payloads)
+        return next((answered(whole) for whole in wholes if whole.get("status") == "completed"), None)
+    reader: Reader = MessagesReader() if form == "messages" else ChatReader()
+    writer = ChatWriter({}, "")
+    writer.write(event for payload in payloads for event in reader.read(payload))
+    return answered(writer.whole()) if reader.end else None
