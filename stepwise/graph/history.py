@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stepwise import private
 from stepwise.errors import warn_once
 from stepwise.scout.values import MISSING
 from stepwise.settings import Settings
@@ -93,8 +94,9 @@ class History:
             try:
                 outcomes = dict(list((self._read() | self.outcomes).items())[-MAX_PLACES:])
                 if self.file:
-                    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                    draft.write_text(json.dumps({"version": VERSION, "outcomes": outcomes}), encoding="utf-8")
+                    private.make_folder(file.parent)
+                    with open(draft, "w", encoding="utf-8", opener=private.opener) as stream:
+                        json.dump({"version": VERSION, "outcomes": outcomes}, stream)
                     draft.replace(file)
             except OSError:
                 self.file = None  # the trace store has said that this folder cannot be written

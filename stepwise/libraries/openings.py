@@ -45,7 +45,8 @@ def opening(r: Reader, model: Any, value: Any, kwargs: dict[str, Any]) -> Callab
     items = value.fields.get(LEADING, ()) if type(value) is Unknown else value
     messages = []
     with suppress(Pending, NotUnderstood):
-        for item in r.heap.read(items) if type(items) in (list, tuple) else ():
+        content = r.heap.read(items) if type(items) in (list, tuple) else ()
+        for item in () if type(content) is Unknown else content:
             messages.append(r.real(item))
     try:
         model, kwargs = r.real((model, kwargs), carry=True)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from stepwise import private
 from stepwise.errors import StepwiseError
 from stepwise.sections.routes import Endpoint
 from stepwise.serving.formats import MALFORMED
@@ -54,7 +55,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
 
 def _home(settings: Settings) -> Finding:
     try:
-        settings.home.mkdir(0o700, parents=True, exist_ok=True)
+        private.make_folder(settings.home)
         with tempfile.TemporaryFile(dir=settings.home, buffering=0) as file:
             file.write(b"stepwise")
     except OSError as error:

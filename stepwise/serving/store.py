@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 import diskcache
 
+from stepwise import private
 from stepwise.errors import StepwiseError, warn_once
 from stepwise.serving.threads import Worker, before_exit
 
@@ -131,8 +132,7 @@ class Store:
 
     def _open(self) -> diskcache.Cache:
         if self._cache is None or _inode(self._database) != self._inode:  # it was cleared
-            self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-            self.folder.mkdir(0o700, exist_ok=True)
+            private.make_folder(self.folder)
             self._cache = diskcache.Cache(self.folder, WAIT_S / 2, _BytesOnly, size_limit=self._max_bytes)
             self._inode = _inode(self._database)
         return self._cache

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from stepwise import private
 from stepwise.errors import StepwiseError, warn_once
 from stepwise.settings import Settings
 from stepwise.trace import otel
@@ -102,12 +103,11 @@ def _append(home: Path, data: bytearray, cap: int) -> None:
     room = _room(cap)
     file = _current.get(home)
     if file is None or file.pid != os.getpid() or file.size + len(data) > room or not file.path.exists():
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (home / FOLDER).mkdir(mode=0o700, exist_ok=True)
+        private.make_folder(home / FOLDER)
         _prune(home, cap - max(room, len(data)))
         name = f"{time.time_ns()}-{os.urandom(4).hex()}{SUFFIX}"
         file = _current[home] = _File(home / FOLDER / name, os.getpid())
-    with open(file.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
+    with open(file.path, "ab", opener=private.opener) as stream:
         stream.write(data)
     file.size += len(data)
 

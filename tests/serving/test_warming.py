@@ -88,3 +88,20 @@ def test_no_other_server_is_sent_a_warming_request(llama, slow, strict):
     server, other = llama([], saves=False), strict()
     traced(stepwise.wrap(research(slow(0.5), chat(other.url)), **server.declared))
     assert len(other.seen) == 1 and server.evaluated() == 0
+
+
+def test_a_list_of_messages_whose_length_is_not_known_is_no_fault(strict):
+    model = chat(strict().url)
+
+    def plan(state):
+        return {"notes": model.invoke("Take notes.").content}
+
+    def answer(state):
+        messages = [("system", SYSTEM)]
+        for line in state["notes"].splitlines():
+            messages.append(("user", line))
+        return {"answer": model.invoke(messages).content}
+
+    graph = StateGraph(State).add_sequence([plan, answer]).add_edge(START, "plan").compile()
+    declared = {"near": {"kind": "llama.cpp", "url": strict().url}}
+    assert stepwise.wrap(graph, endpoints=declared).invoke({}) == graph.invoke({})

@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from stepwise import private
 from stepwise.errors import StepwiseError
 from stepwise.serving.llama.api import Api
 from stepwise.serving.llama.server import UNREACHABLE
@@ -46,7 +47,7 @@ def gpus() -> list[str]:
 def reuse_flags(slots: int, context: int, folder: Path) -> list[str]:
     """An explicit -np gives each slot memory of its own, which is then kept while the slot is idle."""
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        private.make_folder(folder)
     except OSError as error:
         raise StepwiseError(f"{folder} cannot be made: {error.strerror}. Set STEPWISE_HOME elsewhere.") from error
     return ["-np", str(slots), "-c", str(slots * context), "--slot-save-path", str(folder), "--swa-full"]
