@@ -38,6 +38,7 @@ _PLACES = [
     (_STEMS, rf"(?i)((?:{_WORDS})\\?[\"']? ?[:=] ?\\?[\"'])[^\"'\\\n]+"),
     (_STEMS, rf"(?i)((?:{_WORDS})(?:=|: ?))[\w.~+/=-]{{8,}}"),
 ]
+_OPAQUE_PART = re.compile(r"(?<=/)(?=[^/]*[\dA-Z])[^/]{16,}")
 
 
 def environment_secrets() -> tuple[str, ...]:
@@ -67,6 +68,11 @@ def scrub_text(text: str, secrets: tuple[str, ...]) -> str:
 
 
 scrub_label = lru_cache(maxsize=1024)(scrub_text)  # names and reasons repeat in every run
+
+
+def scrub_path(path: str) -> str:
+    """A URL's path without its long codes. A webhook's or a bot's key has no other sign."""
+    return _OPAQUE_PART.sub(MASK, path)
 
 
 def scrub(value: Any, secrets: tuple[str, ...], depth: int = 0) -> Any:

@@ -111,7 +111,7 @@ def record(graph, watched, *, way, given, config, parallel, call=None, **rest):
     arrange = (lambda items: sorted(items, key=repr)) if parallel else list
     return seen, {
         "errors": comparable(seen.error),
-        "results": seen.results,
+        "results": arrange(seen.results) if "stream" in way else seen.results,  # a stream's are among its events
         "events": arrange(seen.events),
         "callbacks": arrange(comparable(handler.events)),
         "checkpoints": comparable(history),
