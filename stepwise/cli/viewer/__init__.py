@@ -1,6 +1,7 @@
 """The commands that read traces. Each imports its work when it is called."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -65,11 +66,18 @@ def runs(
 
 
 @app.command()
-def show(run: Run = None, as_json: AsJson = False) -> None:
+def show(
+    run: Run = None,
+    as_json: AsJson = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one page.")] = None,
+    perfetto: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the run for Perfetto.")] = None,
+    otlp: Annotated[str | None, typer.Option(metavar="URL", help="Also send the run to this collector.")] = None,
+) -> None:
     """Show where a run's time went."""
+    from stepwise.cli.viewer.exports import Exports
     from stepwise.cli.viewer.show import show_command
 
-    show_command(run, as_json)
+    show_command(run, as_json, Exports(html, perfetto, otlp))
 
 
 @app.command()

@@ -4,6 +4,7 @@ import os
 
 from stepwise import settings
 from stepwise.cli.viewer.choosing import uncollected, warn
+from stepwise.cli.viewer.exports import Exports
 from stepwise.report.audit import audit
 from stepwise.report.summary import summarise
 from stepwise.report.terminal import render
@@ -12,7 +13,7 @@ from stepwise.trace import readers, store
 
 
 @uncollected()
-def show_command(run: str | None, as_json: bool) -> None:
+def show_command(run: str | None, as_json: bool, exports: Exports) -> None:
     home = settings.load().home
     loaded = readers.load_one(run, home)
     beside = readers.load(run, home) if loaded.trace.resumed and run and os.path.exists(run) else []
@@ -23,3 +24,4 @@ def show_command(run: str | None, as_json: bool) -> None:
         print(summary.to_json())
     else:
         render(console(), summary)
+    exports.write(loaded.trace, summary, run, home)

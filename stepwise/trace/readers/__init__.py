@@ -35,18 +35,23 @@ def stepwise_trace_readers() -> dict[str, Callable[[Path], list[Loaded] | None]]
 
 def load(name: str | None, home: Path) -> list[Loaded]:
     """At least one run, the oldest first. `FILE#ID` picks from a file by the start of an id."""
-    if name and os.path.exists(name):
-        return read(Path(name))
-    file, _, prefix = (name or "").rpartition("#")
-    if not (file and os.path.exists(file)):
+    if not name or not (file := file_named(name)):
         return [store.find(home, name)]
-    runs = read(Path(file))
+    runs = read(file)
+    if os.path.exists(name):
+        return runs
+    prefix = name.rpartition("#")[2]
     found = [run for run in runs if run.trace.id == prefix] or [run for run in runs if run.trace.id.startswith(prefix)]
     if len(found) != 1:
         some = ", ".join(run.trace.id for run in (found or runs)[:3])
         fault = "several runs whose ids begin" if found else "no run whose id begins"
         raise StepwiseError(f"{file} holds {fault} with {prefix!r}. Its ids include {some}.")
     return found
+
+
+def file_named(name: str | None) -> Path | None:
+    """None if the name is a stored run's."""
+    return next((Path(each) for each in (name, (name or "").rpartition("#")[0]) if each and os.path.exists(each)), None)
 
 
 def load_one(name: str | None, home: Path) -> Loaded:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import get_args
 
@@ -15,6 +16,8 @@ from stepwise.trace.scrub import environment_secrets, scrub_label
 
 IMPORTED = "imported"
 MAX_OWN_STEPS = 2_000
+
+_NOISE = re.compile(r"^execute_tool |^(?:[a-z_0-9]+\.){2,}(?=[A-Z])")  # an operation, or a class's module
 
 
 def assemble(found: Format, source: str) -> list[Loaded]:
@@ -85,7 +88,7 @@ def _give_steps(top: Raw) -> None:
 
 
 def _name(raw: Raw) -> str:
-    return raw.label or raw.name.removeprefix("execute_tool ") or raw.kind or "(unnamed)"
+    return raw.label or _NOISE.sub("", raw.name) or raw.kind or "(unnamed)"
 
 
 def _status(raw: Raw) -> Status:

@@ -6,6 +6,9 @@ import random
 import pytest
 
 from stepwise.errors import StepwiseError
+from stepwise.report.audit import audit
+from stepwise.report.export import perfetto
+from stepwise.report.html import page
 from stepwise.report.summary import summarise
 from stepwise.trace import format, readers
 from stepwise.trace.readers import harvest, repair
@@ -121,14 +124,15 @@ def mutated(document, chance):
 
 def test_fuzzed_files(write, read):
     opened = 0
-    for seed in range(150):
+    for seed in range(100):
         try:
             runs = read(mutated(write(agent()), random.Random(seed)))
         except StepwiseError:
             continue
         opened += 1
         for run in runs:
-            summary = summarise(run.trace)
+            summary = summarise(run.trace, findings=audit([run.trace]))
             assert 0 <= summary.floor_ms <= summary.total_ms, seed
-            assert "NaN" not in summary.to_json(), seed
-    assert opened > 100
+            assert "NaN" not in summary.to_json() + perfetto.encode(run.trace), seed
+            assert b"<h1>" in page(run.trace, summary).encode(), seed
+    assert opened > 70

@@ -1,0 +1,59 @@
+"""What `stepwise show` writes besides its report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from stepwise import private
+from stepwise.errors import StepwiseError
+from stepwise.report.summary import Summary
+from stepwise.report.text import console, counted, say
+from stepwise.trace import readers, store
+from stepwise.trace.format import Loaded
+from stepwise.trace.model import Trace
+
+MAX_SEARCHED = 2_000  # runs, for the page's histograms
+
+
+@dataclass(frozen=True)
+class Exports:
+    html: Path | None = None
+    perfetto: Path | None = None
+    otlp: str | None = None
+
+    def write(self, trace: Trace, summary: Summary, source: str | None, home: Path) -> None:
+        """`source` is the argument that named the run."""
+        file = readers.file_named(source)
+        if self.html:
+            from stepwise.report.html import page
+
+            among = reversed(readers.read(file)) if file else store.runs(home)
+            _save(self.html, page(trace, summary, _alike(trace, among)), file, "Open it in a browser.")
+        if self.perfetto:
+            from stepwise.report.export.perfetto import encode
+
+            _save(self.perfetto, encode(trace), file, "Open it at https://ui.perfetto.dev.")
+        if self.otlp:
+            from stepwise.report.export.otlp import send
+
+            say(console(stderr=True), f"Sent {counted(send(trace, self.otlp), 'span')} to the collector.")
+
+
+def _alike(trace: Trace, among: Iterable[Loaded]) -> list[Trace]:
+    runs = (loaded.trace for loaded in islice(among, MAX_SEARCHED))
+    return [run for run in runs if (run.graph, run.mode) == (trace.graph, trace.mode) and run.id != trace.id]
+
+
+def _save(path: Path, text: str, source: Path | None, hint: str) -> None:
+    try:
+        if source and path.exists() and path.samefile(source):
+            raise StepwiseError(f"{path} is the trace that is being read. Name another file to write.")
+        # It may hold prompts, so like the store it is for its owner alone.
+        with open(path, "w", encoding="utf-8", opener=private.opener) as file:
+            file.write(text)
+    except OSError as error:
+        raise StepwiseError(f"{path} cannot be written: {error.strerror}.") from error
+    say(console(stderr=True), f"Wrote {path}. {hint}", wrap=False)

@@ -1,0 +1,133 @@
+"""Draws the dependency graph in layers. An arrow that skips a layer takes a place there, and so crosses no box."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+import networkx as nx
+from rich.cells import cell_len, set_cell_size
+
+from stepwise.report.html.dependencies import Box
+from stepwise.report.html.markup import Markup, tag
+from stepwise.report.text import duration, printable
+
+WIDTH, HEIGHT, MARGIN = 168.0, 44.0, 4.0
+MAX_ACROSS = 5  # more layers than fit the page run downwards
+MAX_LABEL = 21
+SWEEPS = 4
+
+Place = Box | tuple[Box, Box, int]  # a box, or where an arrow passes a layer
+Point = tuple[float, float]  # along the flow, and across it
+
+
+@dataclass(frozen=True)
+class _Flow:
+    length: float
+    breadth: float
+    gap: float  # between layers
+    spacing: float  # within one
+
+    def xy(self, along: float, across: float) -> Point:
+        return (along, across) if self is _ACROSS else (across, along)
+
+
+_ACROSS, _DOWN = _Flow(WIDTH, HEIGHT, 64.0, 14.0), _Flow(HEIGHT, WIDTH, 30.0, 16.0)
+
+
+def draw(graph: nx.DiGraph[Box]) -> Markup:
+    layers, routes = _layers(graph)
+    flow = _ACROSS if len(layers) <= MAX_ACROSS else _DOWN
+    at, size = _positions(layers, flow)
+    width, height = flow.xy(*size)
+    routes.sort(key=_is_critical)
+    return tag(
+        "svg",
+        (_arrow(route, at, flow) for route in routes),
+        (_box(box, graph, *flow.xy(*at[box])) for layer in layers for box in layer if isinstance(box, Box)),
+        width=width,
+        height=height,
+        role="group",
+        aria_label="Dependency graph",
+    )
+
+
+def _layers(graph: nx.DiGraph[Box]) -> tuple[list[list[Place]], list[list[Place]]]:
+    """The places of each layer in an order with few crossings, and the places that each arrow visits."""
+    layers: list[list[Place]] = [
+        [*sorted(layer, key=lambda box: box.node.asked)] for layer in nx.topological_generations(graph)
+    ]
+    depth = {box: index for index, layer in enumerate(layers) for box in layer}
+    routes: list[list[Place]] = []
+    for source, target in graph.edges:
+        passes = [(source, target, index) for index in range(depth[source] + 1, depth[target])]
+        routes.append([source, *passes, target])
+        for place in passes:
+            layers[place[2]].append(place)
+    links: nx.Graph[Place] = nx.Graph(pair for route in routes for pair in pairwise(route))
+    for sweep in range(SWEEPS):
+        for fixed, layer in pairwise(layers[::-1] if sweep % 2 == 0 else layers):
+            ranks = {place: rank - len(fixed) / 2 for rank, place in enumerate(fixed)}
+            pulls = {}
+            for rank, place in enumerate(layer):
+                near = [ranks[other] for other in links.adj.get(place, ()) if other in ranks]
+                pulls[place] = fmean(near) if near else rank - len(layer) / 2
+            layer.sort(key=pulls.__getitem__)
+    return layers, routes
+
+
+def _positions(layers: list[list[Place]], flow: _Flow) -> tuple[dict[Place, Point], Point]:
+    """Each place's centre, and the size of the whole."""
+
+    def room(place: Place) -> float:
+        return flow.spacing + (flow.breadth if isinstance(place, Box) else 0.0)
+
+    breadth = max(sum(map(room, layer)) for layer in layers)
+    at = {}
+    for index, layer in enumerate(layers):
+        across = (breadth - sum(map(room, layer))) / 2
+        for place in layer:
+            at[place] = (MARGIN + index * (flow.length + flow.gap) + flow.length / 2, across + room(place) / 2)
+            across += room(place)
+    return at, (len(layers) * (flow.length + flow.gap) - flow.gap + 2 * MARGIN, breadth)
+
+
+def _is_critical(route: list[Place]) -> bool:
+    return all(place.critical for place in route if isinstance(place, Box))
+
+
+def _arrow(route: list[Place], at: dict[Place, Point], flow: _Flow) -> Markup:
+    def point(along: float, across: float) -> str:
+        return "{:.0f},{:.0f}".format(*flow.xy(along, across))
+
+    parts: list[str] = []
+    half, head = flow.length / 2, 7
+    for source, target in pairwise(route):
+        (start, first), (end, last) = at[source], at[target]
+        start, end = start + half, end - half - head
+        middle = (start + end) / 2
+        curve = f"C{point(middle, first)} {point(middle, last)} {point(end, last)}"
+        parts.append(f"{'L' if parts else 'M'}{point(start, first)}{curve}")
+    tip = " ".join((point(end, last - 4), point(end + head, last), point(end, last + 4)))
+    return tag(f"g.arrow.{'critical' * _is_critical(route)}", tag("path", d="".join(parts)), tag("polygon", points=tip))
+
+
+def _box(box: Box, graph: nx.DiGraph[Box], x: float, y: float) -> Markup:
+    name, time = box.node.span.name, duration(box.ms)
+    needed = ", ".join(printable(other.node.span.name, 60) for other in graph.pred[box]) or "nothing"
+    told = f"{printable(name, 200)}, {time}{', on the critical path' * box.critical}. Needs {needed}."
+    return tag(
+        f"g.box.{'critical' * box.critical}",
+        tag("title", told),
+        tag("rect", x=x - WIDTH / 2, y=y - HEIGHT / 2, width=WIDTH, height=HEIGHT, rx=6),
+        tag("text", _fitted(name, MAX_LABEL), x=x, y=y - 3),
+        tag("text.note", _fitted(f"{time} in {box.within}" if box.within else time, MAX_LABEL + 4), x=x, y=y + 14),
+        role="button",
+        data_span=box.node.span.id,
+    )
+
+
+def _fitted(text: str, cells: int) -> str:
+    text = printable(text, 100)
+    return text if cell_len(text) <= cells else f"{set_cell_size(text, cells - 1)}…"

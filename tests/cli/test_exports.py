@@ -1,0 +1,63 @@
+"""`show` with its exports, on the example traces."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from stepwise.cli.app import app
+from stepwise.errors import StepwiseError
+from tests.support.foreign import Item, langsmith
+
+TRACES = Path(__file__).parents[2] / "traces"
+
+
+def show(*arguments):
+    return CliRunner().invoke(app, ["show", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_openinference_and_stepwise_agree_on_the_same_question():
+    theirs, ours = (json.loads(show(TRACES / name, "--json").stdout) for name in ("openinference.json", "plain.jsonl"))
+    assert (theirs["dependencies"], ours["dependencies"]) == ("inferred", "recorded")
+    assert theirs["tokens"] == ours["tokens"]
+    assert [step["name"] for step in theirs["steps"]] == [step["name"] for step in ours["steps"]]
+    assert theirs["floor_ms"] == pytest.approx(ours["floor_ms"], rel=0.15)
+
+
+def test_files_are_written_beside_the_json(tmp_path):
+    page, events = tmp_path / "run.html", tmp_path / "run.json"
+    result = show(TRACES / "wrapped.jsonl", "--json", "--html", page, "--perfetto", events)
+    run = json.loads(result.stdout)
+    assert run["id"] in page.read_text("utf-8") and "This run and 14 others" in page.read_text("utf-8")
+    longest = max(event.get("dur", 0) for event in json.loads(events.read_text())["traceEvents"])
+    assert longest == pytest.approx(run["total_ms"] * 1000, abs=1)
+    assert page.stat().st_mode & 0o077 == 0
+    assert f"Wrote {page}" in result.stderr
+
+
+def test_a_stored_runs_histograms_leave_out_other_modes(home, tmp_path):
+    shutil.copytree(TRACES, home / "traces")
+    show("--html", tmp_path / "run.html")
+    assert "This run and 14 others" in (tmp_path / "run.html").read_text("utf-8")
+
+
+def test_the_trace_is_not_written_over(tmp_path):
+    copy = Path(shutil.copy(TRACES / "openinference.json", tmp_path))
+    with pytest.raises(StepwiseError, match="is the trace that is being read"):
+        show(copy, "--perfetto", copy)
+    assert copy.read_bytes() == (TRACES / "openinference.json").read_bytes()
+
+
+def test_a_place_that_cannot_be_written(tmp_path):
+    with pytest.raises(StepwiseError, match="cannot be written: No such file"):
+        show(TRACES / "openinference.json", "--html", tmp_path / "missing" / "run.html")
+
+
+def test_another_tools_names_stay_text_in_the_terminal(tmp_path):
+    name = "[red]\x1b]0;a\x07"
+    runs = langsmith([Item(1, None, "chain", name, 0, 10), Item(2, 1, "llm", name, 0, 9, (1, 1), name, name)])
+    (tmp_path / "runs.json").write_text(json.dumps([run | {"trace_id": name} for run in runs]))
+    output = show(tmp_path / "runs.json").output
+    assert r"[red]\x1b]0;a\x07" in output and "\x1b" not in output
