@@ -80,8 +80,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_hosts.clear)
 
 
-def host(name: str | None) -> Host:
-    """The host by name. Work done in this process counts as the host None."""
+def host(name: str | None, *, pooled: bool = False) -> Host:
+    """The host by name. Work done in this process counts as the host None.
+
+    Early calls that wait in pools are counted apart: they take no room there, and nobody can wait for them to end.
+    """
+    name = f"{name} pooled" if pooled else name
     if name not in _hosts and len(_hosts) >= MAX_HOSTS:
         _hosts.pop(next(iter(_hosts)), None)
     return _hosts.get(name) or _hosts.setdefault(name, Host())

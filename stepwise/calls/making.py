@@ -22,7 +22,7 @@ class Making:
             self.here = here._replace(aside=True, declared=entry)
         else:
             self.here = here._replace(within=entry, meter=entry.work)
-        self.host = hosts.host(self.request.host)
+        self.host = hosts.host(self.request.host, pooled=self.request.pooled)
         self.departure = self.host.depart()
         self.source: Any = None
         self.spares: list[Any] = []
@@ -92,7 +92,8 @@ class Making:
             if entry.early and not entry.usable and request.key:
                 table.failed.add(request.key)
         self.host.early.discard(entry.done)
-        timed = request.kind == "model" and error is None
+        held = request.pooled or (entry.work.served and entry.work.served.tier)
+        timed = request.kind == "model" and error is None and not held
         self.host.arrive(self.departure, request.name if timed else None, entry.work.output_tokens)
 
     def _keep(self, value: Any) -> None:
@@ -115,7 +116,7 @@ class Making:
 
 def start_early(here: Here, entry: Entry, send: Callable[[], Any], variables: Context) -> None:
     """Start a call that the real run has not reached. If it fails it is forgotten."""
-    host = hosts.host(entry.request.host)
+    host = hosts.host(entry.request.host, pooled=entry.request.pooled)
     host.early.add(entry.done)
     host.early_started += 1
     io = ASYNC if entry.request.is_async else SYNC

@@ -56,6 +56,12 @@ class Line(ABC):
         self.served = Served()  # facts for the call's span
         self.graph = self.step = ""  # the names of those that the call is made for
         self._blocking = blocking
+        self.early = False  # the scout started it, so if it fails the real run makes it again
+        self.setup: tuple[Any, str, str | None] = None, "", None  # its client's certificates, proxy and socket
+
+    @property
+    def blocking(self) -> bool:
+        return self._blocking
 
     @property
     def ahead(self) -> bool:

@@ -21,6 +21,7 @@ from stepwise.graph.reading import Overtaken
 from stepwise.graph.relays import relay_for
 from stepwise.graph.warming import Warming
 from stepwise.plan.ahead import chain_lengths
+from stepwise.pooling.reach import gathers
 from stepwise.scout.findings import Foreseen
 from stepwise.trace.model import Decision
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from stepwise.graph.run import Run
 
 AMPLE_ROOM = 16
+POOLED_ROOM = 2000  # for each host. A sync call holds a thread while it waits.
 
 
 class Launcher:
@@ -68,10 +70,14 @@ class Launcher:
         allowed = settings.mode == self.settings.mode and (
             settings.speculate or not outlook.guessing or settings.mode == "observe"
         )
-        return switch and usable and allowed and call.behind
+        request.pooled = gathers(settings, call.scope, request.kind, request.name, request.host)
+        # A sync call may be waiting for a thread that another call of its pool holds.
+        return switch and usable and allowed and (call.behind or (request.pooled and not request.is_async))
 
     def _room(self, call: Foreseen) -> int:
-        return hosts.host(call.request.host).room(call.settings.max_calls_per_host)
+        pooled = call.request.pooled
+        most = POOLED_ROOM if pooled else call.settings.max_calls_per_host
+        return hosts.host(call.request.host, pooled=pooled).room(most)
 
     def _within_limits(self, call: Foreseen, outlook: Outlook) -> bool:
         for limit in call.limits:

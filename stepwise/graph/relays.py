@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from stepwise.calls.relay import Relay
+from stepwise.pooling.relay import Pooling
 from stepwise.serving.relay import Serving
 from stepwise.settings import Settings
 
 
 def relay_for(settings: Settings) -> Relay:
-    relay: Relay = Serving(settings)
+    relay: Relay = Pooling(settings, Serving(settings))
     if settings.rules and settings.mode == "on":
         from stepwise.rules.relay import Rules  # it needs the wire formats, which most runs never load
 

@@ -272,7 +272,8 @@ class Scouting:
         self._fruitful |= launcher.promising
         if not (outlooks[0].calls or self.run.table.entries) and len(self.run.root.steps) == 1:
             self._idle_until = outlooks[0].reached
-        if any(outlook.due() for outlook in outlooks):  # answers came in meanwhile
+        drained = outlooks[0].cut_short and not outlooks[0].unstarted()  # a pool took all that was found
+        if drained or any(outlook.due() for outlook in outlooks):  # or answers came in meanwhile
             self._owe(cause)
         self._preview()
         return True

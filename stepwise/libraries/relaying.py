@@ -25,6 +25,7 @@ class HttpxLine(Line):
         super().__init__(here.step.scope, here.step.run.task, blocking=blocking)
         self._library, self._onward, self._here = library, onward, here
         self.graph, self.step = here.step.run.recorder.trace.graph, (here.early and here.early.step) or here.step.name
+        self.early = bool(here.early)
         if span := here.meter or here.span:
             span.served = self.served
 

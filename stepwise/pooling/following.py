@@ -31,7 +31,7 @@ class Progress:
 
     @classmethod
     def from_json(cls, stored: Json) -> Progress:
-        return cls(**stored | {"ticket": Ticket.from_json(stored["ticket"])})
+        return replace(cls(**stored), ticket=Ticket.from_json(stored["ticket"]))
 
 
 def advance(

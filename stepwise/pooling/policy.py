@@ -7,7 +7,9 @@ import json
 import time
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies
 
 from stepwise.calls.keys import key_of
 from stepwise.calls.relay import Line, Request
@@ -15,30 +17,17 @@ from stepwise.errors import StepwiseError
 from stepwise.libraries.chat_models import acts
 from stepwise.pooling import times
 from stepwise.pooling.batches import Account
+from stepwise.pooling.reach import has_batches
+from stepwise.pooling.sizes import BATCHES, EMBEDDINGS, Size
 from stepwise.scopes import Scope, seconds
 from stepwise.sections.pools import WINDOWS, Pool
 from stepwise.serving.bodies import Json
 from stepwise.serving.dispatch import Destination, destination
-from stepwise.serving.targets import PROVIDERS
 from stepwise.settings import Settings
 
 NO_BATCH_API = "its endpoint has no batch API"
 _NOT_IN_A_BATCH = ("stream", "stream_options", "service_tier")
 _ORDINARY_TIERS = (None, "auto")
-
-
-class Limits(NamedTuple):
-    """The size of a call or a pool, or the most that a pool holds."""
-
-    calls: int
-    tokens: int
-    bytes: int
-
-
-# OpenAI takes 2,048 texts and 300,000 tokens in a request, and tokens are estimated here.
-EMBEDDINGS = Limits(2048, 200_000, 8_000_000)
-# The smaller of the providers' limits is 50,000 requests in 200 MB. A batch is built in memory.
-BATCHES = Limits(50_000, 1_000_000_000, 100_000_000)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +40,7 @@ class Ask:
     pool: Pool
     within_s: float
     deadline: float
-    own_way: bool  # its client has a certificate, proxy or socket of its own
+    own_way: bool  # its client has a proxy or socket of its own, which our own requests would go round
 
     @classmethod
     def of(cls, settings: Settings, request: Request, line: Line) -> Ask:
@@ -60,7 +49,7 @@ class Ask:
         except (ValueError, RecursionError):
             body = None
         body, scope, within_s = body if isinstance(body, dict) else {}, line.scope, settings.within_s(line.scope)
-        return cls(request, body, scope, pool_of(settings, scope), within_s, line.task.began + within_s, line.own_way)
+        return cls(request, body, scope, settings.pool_of(scope), within_s, line.task.began + within_s, _own_way(line))
 
     @property
     def cancel_at(self) -> float:
@@ -74,7 +63,7 @@ class Ask:
     def terms(self) -> tuple[Any, ...]:
         """Calls that differ in these never share a pool."""
         scope = self.scope
-        return scope.tenant, scope.local_only, scope.regions and sorted(scope.regions), scope.pin, scope.latency
+        return scope.tenant, scope.local_only, scope.regions and tuple(sorted(scope.regions)), scope.pin, scope.latency
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,34 +76,26 @@ class Batchable:
     key: str
 
 
-def pool_of(settings: Settings, scope: Scope) -> Pool:
-    return settings.pools.get(scope.latency) or _plain_pool()
-
-
-@cache
-def _plain_pool() -> Pool:
-    return Pool()
-
-
-def limits(settings: Settings, scope: Scope, *, batched: bool) -> Limits:
-    pool, most = pool_of(settings, scope), BATCHES if batched else EMBEDDINGS
+def limits(settings: Settings, scope: Scope, *, batched: bool) -> Size:
+    pool, most = settings.pool_of(scope), BATCHES if batched else EMBEDDINGS
     own = pool.max_calls, pool.max_tokens, pool.max_bytes
-    return Limits(*(min(limit, given or limit) for limit, given in zip(most, own, strict=True)))
+    return Size(*(min(limit, given or limit) for limit, given in zip(most, own, strict=True)))
 
 
-def off_peak_at(ask: Ask, *, batched: bool) -> float | None:
-    """The start of the off-peak period, if that is still to come and the call can wait for it."""
+def off_peak_at(ask: Ask, *, needs: str) -> float | None:
+    """The start of the off-peak period, if it is still to come and leaves the call the time that it `needs`."""
     pool, now = ask.pool, time.time()
     if not (pool.off_peak and pool.time_zone):
         return None
     start = times.next_off_peak(now, pool.off_peak, pool.time_zone)
-    return start if now < start <= ask.cancel_at - batched * seconds(pool.batch_needs) else None
+    return start if now < start <= ask.cancel_at - seconds(needs) else None
 
 
 def goes_at(settings: Settings, ask: Ask, *, batched: bool) -> float:
     """When a pool that holds this call must go, unless it fills first."""
-    window_s = seconds(pool_of(settings, ask.scope).window or WINDOWS[ask.scope.latency])
-    return off_peak_at(ask, batched=batched) or times.window_ends(time.time(), window_s, ask.deadline)
+    window_s = seconds(ask.pool.window or WINDOWS[ask.scope.latency])
+    off_peak = off_peak_at(ask, needs=ask.pool.batch_needs if batched else "0s")
+    return off_peak or times.window_ends(time.time(), window_s, ask.deadline)
 
 
 def batchable(settings: Settings, ask: Ask) -> Batchable | str:
@@ -123,7 +104,7 @@ def batchable(settings: Settings, ask: Ask) -> Batchable | str:
     if not (found and ask.pool.batch and settings.pooling and _has_batches(found)):
         return NO_BATCH_API
     account = Account.of(found.target)
-    if reason := _not_for_a_batch(ask, found):
+    if reason := _not_for_less(ask, found, ask.pool.batch_needs):
         return reason
     if not _installed(account.sdk):
         return f"its batch API needs the {account.sdk} package, which is not installed"
@@ -131,16 +112,13 @@ def batchable(settings: Settings, ask: Ask) -> Batchable | str:
     return Batchable(found, account, body, key_of(account.digest, body["model"], ask.terms).hex())
 
 
-def takes_flex(settings: Settings, ask: Ask) -> bool:
-    if not any(endpoint.flex for endpoint in settings.endpoints.values()):
-        return False
+def on_flex(settings: Settings, ask: Ask) -> Destination | None:
+    """Where the call goes, if it can go on the flex tier."""
+    if not (settings.pooling and any(endpoint.flex for endpoint in settings.endpoints.values())):
+        return None
     found = _destination(settings, ask)
     offered = found and found.target.endpoint.flex and found.target.endpoint.kind == "openai"
-    # The tier is named in the caller's request, so it would be lost in translation.
-    if not (found and offered and found.form == found.target.form != "messages"):
-        return False
-    free = ask.body.get("service_tier") in _ORDINARY_TIERS and not acts(ask.body)
-    return free and ask.cancel_at - time.time() >= seconds(ask.pool.flex_needs)
+    return found if found and offered and not _not_for_less(ask, found, ask.pool.flex_needs) else None
 
 
 def _destination(settings: Settings, ask: Ask) -> Destination | None:
@@ -154,24 +132,31 @@ def _destination(settings: Settings, ask: Ask) -> Destination | None:
 
 def _has_batches(found: Destination) -> bool:
     target = found.target
-    if target.endpoint.kind != ("anthropic" if target.form == "messages" else "openai"):
-        return False
-    return target.url.startswith(tuple(PROVIDERS)) if target.endpoint.batch is None else target.endpoint.batch
+    in_its_format = (target.endpoint.kind == "anthropic") == (target.form == "messages")
+    return in_its_format and has_batches(target.endpoint, target.url)
 
 
-def _not_for_a_batch(ask: Ask, found: Destination) -> str | None:
+def _not_for_less(ask: Ask, found: Destination, needs: str) -> str | None:
+    """Why the call cannot go in a way that is cheaper and slower."""
     body = found.body
-    if ask.cancel_at - time.time() < seconds(ask.pool.batch_needs):
-        return f"its deadline leaves less than {ask.pool.batch_needs} for one"
+    if ask.cancel_at - time.time() < seconds(needs):
+        return f"its deadline leaves less than {needs} for one"
+    if ask.request.headers.get("x-stainless-retry-count", "0") != "0":
+        return "its client is trying it again"
     if ask.scope.pin:
         return "a batch cannot be held to one model version"
     if ask.own_way and not found.target.name:
-        return "its client has a certificate, proxy or socket of its own"
+        return "its client has a proxy or socket of its own"
     if acting := acts(body):
         return f"it names {acting}, so it could not safely be sent again"
     if body.get("service_tier") not in _ORDINARY_TIERS or body.get("speed") or body.get("background"):
         return "it chooses its own tier"
     return "it only warms a cache" if body.get("max_tokens") == 0 else None
+
+
+def _own_way(line: Line) -> bool:
+    _, proxy, socket = line.setup
+    return bool(socket or (proxy and not any(urlsplit(proxy).netloc in url for url in getproxies().values())))
 
 
 @cache

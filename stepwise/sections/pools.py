@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from functools import cache
 
 from pydantic import Field, field_validator, model_validator
 
-from stepwise.scopes import Latency
+from stepwise.scopes import Latency, Scope
 from stepwise.sections.base import Duration, Section
 
 WINDOWS: dict[Latency, str] = {"interactive": "0ms", "near_real_time": "2s", "background": "10s"}
@@ -17,9 +18,9 @@ class Pool(Section):
     """How the calls of one latency class are held. A limit that is not set is the provider's."""
 
     window: Duration | None = None
-    max_calls: int | None = Field(None, ge=1)
-    max_tokens: int | None = Field(None, ge=1)
-    max_bytes: int | None = Field(None, ge=1)
+    max_calls: int | None = Field(default=None, ge=1)
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_bytes: int | None = Field(default=None, ge=1)
     off_peak: str | None = None
     time_zone: str | None = None
     batch: bool = True
@@ -73,3 +74,11 @@ class PoolSettings(Section):
         if (pool := pools.get("interactive")) and (pool.off_peak or not pool.window):
             raise ValueError('[pools.interactive] takes a window, as in window = "20ms", and no off_peak')
         return pools
+
+    def pool_of(self, scope: Scope) -> Pool:
+        return self.pools.get(scope.latency) or _plain_pool()
+
+
+@cache
+def _plain_pool() -> Pool:
+    return Pool()

@@ -76,7 +76,9 @@ async def _handle(
         onward = partial(send.func, transport)  # type: ignore[attr-defined]
 
         def relayed() -> Any:
-            return io.run(HttpxLine(library, onward, blocking=not io.is_async).through(request))
+            line = HttpxLine(library, onward, blocking=not io.is_async)
+            line.setup = sent.setup
+            return io.run(line.through(request))
 
         return await wire.exchange(io, here, client, sent._replace(relayed=True), relayed)
     response = await wire.exchange(io, here, client, sent, send)

@@ -190,7 +190,8 @@ async def _send(io: Sync, here: Here, client: Client, send: Callable[[], Any]) -
             meter.retries += 1
         raise
     if meter and (served := _server_ms(client, response)) is not None:
-        meter.network_ms = (meter.network_ms or 0) + max(0.0, now() - began - served)
+        held = (meter.served and meter.served.held_ms) or 0
+        meter.network_ms = (meter.network_ms or 0) + max(0.0, now() - began - held - served)
     return response
 
 

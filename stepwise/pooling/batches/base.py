@@ -48,6 +48,11 @@ class Result(NamedTuple):
     status: int
     body: Json
 
+    @property
+    def passing(self) -> bool:
+        """Whether the fault was the provider's, so that the call is worth sending again."""
+        return self.status in _PASSING or self.status >= 500
+
 
 @dataclass(frozen=True, slots=True)
 class Account:

@@ -1,0 +1,89 @@
+"""The way of one call that can wait.
+
+embedding ──▶ pool ──▶ one request ─────────────────────────────────╮
+chat ──┬────▶ pool ──▶ provider batch ──(no answer)─────────────────┼──▶ routing and admission
+       ╰────▶ off-peak ──▶ flex tier ──(no answer, or no tier)──────╯
+"""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+
+from stepwise.calls.relay import Line, Relay, Request, Response
+from stepwise.libraries.clients import host_of
+from stepwise.pooling import marks, policy
+from stepwise.pooling.batching import through_batch
+from stepwise.pooling.embeddings import embed
+from stepwise.pooling.flex import through_flex
+from stepwise.pooling.gathering import Pools, Seat
+from stepwise.pooling.inputs import Inputs
+from stepwise.pooling.keeping import keeper
+from stepwise.pooling.policy import Ask, Batchable
+from stepwise.pooling.reach import embeds, holds
+from stepwise.pooling.sizes import Size
+from stepwise.pooling.turnstile import Turnstile
+from stepwise.serving.dispatch import Destination
+from stepwise.serving.threads import shared
+from stepwise.settings import Settings
+
+
+class Dispatch:
+    def __init__(self, settings: Settings, inner: Relay, request: Request, line: Line) -> None:
+        self._settings, self._inner, self._line = settings, inner, line
+        self._ask = Ask.of(settings, request, line)
+
+    async def answer(self) -> Response:
+        settings, ask, line = self._settings, self._ask, self._line
+        found = policy.batchable(settings, ask)
+        item = found if isinstance(found, Batchable) else None
+        if not item and found != policy.NO_BATCH_API:
+            line.decide("pool.direct", False, f"The call went in no batch, since {found}.")
+        if job := keeper.get():
+            return await job.handle(ask, item, line, self._send if item else self._unbatched)
+        if item:
+            return await through_batch(settings, ask, item, line) or await self._send()
+        return await self._unbatched()
+
+    async def _unbatched(self) -> Response:
+        settings, ask, line = self._settings, self._ask, self._line
+        if not holds(settings, ask.scope):
+            return await self._send()
+        if embeds(ask.request.url) and (inputs := Inputs.of(ask.body)):
+            return await embed(settings, ask, inputs, line, partial(self._inner.handle, line=line))
+        flex = policy.on_flex(settings, ask)
+        if start := policy.off_peak_at(ask, needs=ask.pool.flex_needs if flex else "0s"):
+            await self._hold(start)
+        return await self._send(flex)
+
+    async def _hold(self, until: float) -> None:
+        ask, line = self._ask, self._line
+        seat: Seat[None, None] = Seat(None, Size.of(ask.request.body))
+        key = ask.request.url, str(ask.body.get("model")), ask.terms, until
+        shared(_until_off_peak).join(key, seat, policy.limits(self._settings, ask.scope, batched=True), until)
+        await line.wait(seat.future)
+        marks.held(line, time.time() - seat.since)
+        line.decide("pool.off_peak", True, "The call was held for the off-peak period.")
+
+    async def _send(self, flex: Destination | None = None) -> Response:
+        ask, line = self._ask, self._line
+
+        async def send() -> Response:
+            if flex and (response := await through_flex(ask, flex, line)):
+                return response
+            held_ms = line.served.held_ms
+            line.served.held_ms = None  # the layers below give their own wait
+            try:
+                return await self._inner.handle(ask.request, line)
+            finally:
+                if held_ms:
+                    marks.held(line, held_ms / 1000)
+
+        if not line.ahead:
+            return await send()
+        width = self._settings.max_calls_per_host
+        return await shared(Turnstile, host_of(ask.request.url), width).through(line, send)
+
+
+def _until_off_peak() -> Pools[None, None]:
+    return Pools(lambda seats: [seat.give(None) for seat in seats])

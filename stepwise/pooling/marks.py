@@ -1,0 +1,28 @@
+"""What the trace says of a call that was held."""
+
+from __future__ import annotations
+
+from stepwise.calls.relay import Line
+from stepwise.pooling.policy import Batchable
+from stepwise.serving.dispatch import Destination
+
+
+def held(line: Line, held_s: float) -> None:
+    line.served.held_ms = (line.served.held_ms or 0) + held_s * 1000
+
+
+def pooled(line: Line, *, calls: int, limit: int, held_s: float, item: Batchable | None = None) -> None:
+    """The call was one of `calls` in a request, or with `item` in a provider's batch, that had room for `limit`."""
+    line.served.pooled, line.served.pool_limit = calls, limit
+    held(line, held_s)
+    if item:
+        discounted(line, item.destination, "batch")
+        line.decide("pool.batched", True, "The call was answered in a provider's batch.")
+    elif calls > 1:
+        line.decide("pool.merged", True, "The texts were embedded in one request with those of other calls.")
+
+
+def discounted(line: Line, destination: Destination, tier: str) -> None:
+    line.served.tier = tier
+    if name := destination.target.name:
+        line.served.endpoint, line.served.model = name, destination.body["model"]

@@ -1,0 +1,51 @@
+"""Which calls pools can act on, as far as can be told before a request's body is read."""
+
+from __future__ import annotations
+
+from stepwise.libraries.clients import host_of
+from stepwise.pooling import times
+from stepwise.scopes import Scope, seconds
+from stepwise.sections.routes import Endpoint
+from stepwise.serving import targets
+from stepwise.settings import Settings
+
+
+def holds(settings: Settings, scope: Scope) -> bool:
+    """Whether the user asked for pools. A waiting person's calls are held only under a window of their own."""
+    asked = scope.latency != "interactive" or "interactive" in settings.pools
+    return asked and settings.pooling and settings.mode == "on"
+
+
+def embeds(url: str) -> bool:
+    return url.partition("?")[0].endswith(("/embeddings", "/api/embed"))
+
+
+def has_batches(endpoint: Endpoint, url: str) -> bool:
+    declared = url.startswith(tuple(targets.PROVIDERS)) if endpoint.batch is None else endpoint.batch
+    return declared and endpoint.kind in ("openai", "anthropic")
+
+
+def gathers(settings: Settings, scope: Scope, kind: str, name: str, host: str | None) -> bool:
+    """Whether such a call, by its span's kind and name, is likely to wait in a pool or on the flex tier."""
+    if not holds(settings, scope):
+        return False
+    if kind in ("embedding", "retrieval"):  # a search has a host if it embeds its query there
+        return host is not None
+    if kind != "model" or scope.latency == "interactive":
+        return False
+    pool = settings.pool_of(scope)
+    room_s = times.cancel_at(settings.within_s(scope), settings.within_s(scope))
+    batch, flex = pool.batch and room_s >= seconds(pool.batch_needs), room_s >= seconds(pool.flex_needs)
+    places = [] if scope.pin else _places(settings, scope, name, host)
+    return bool(pool.off_peak) or any(
+        (batch and has_batches(endpoint, url)) or (flex and endpoint.flex) for endpoint, url in places
+    )
+
+
+def _places(settings: Settings, scope: Scope, model: str, host: str | None) -> list[tuple[Endpoint, str]]:
+    routed = [settings.endpoints[name] for name in targets.candidates(settings, model, scope)[:1]]
+    declared = routed or [each for each in settings.endpoints.values() if each.url and host_of(each.url) == host]
+    if declared:
+        return [(endpoint, f"{endpoint.url}/") for endpoint in declared]
+    endpoint = targets.known(settings, url := f"https://{host}/")
+    return [(endpoint, url)] if endpoint else []
