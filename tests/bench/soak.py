@@ -30,7 +30,8 @@ FAULT_S, CALM_S = 1.5, 1.5
 RECOVERY_S = 2  # after a restart, a server may still be loading, or be left alone for having failed
 SETTLE_S = 1.5
 HUNG_S = 180
-GROWTH = 0.03
+MOST_BLOCKS = 0.02  # of growth. Bounded caches are still filling in a short soak
+MOST_MB = 20  # the C allocator keeps the most that each thread's arena ever needed
 
 
 class Soak:
@@ -123,9 +124,14 @@ def figures(soak, held, log):
         yield f"calls: {use}", count, "some", count > 0
     spared = [name for name in faults.faults(soak.servers) if not soak.suffered[name]]
     yield "faults", soak.suffered.total(), "each kind", not spared
-    for kind in ("resident_mb", "blocks"):
-        growth = getattr(last, kind) / getattr(halfway, kind) - 1
-        yield f"{kind} over the second half", f"{growth:+.1%}", f"under {GROWTH:.0%}", growth < GROWTH
+    more_mb, more_blocks = last.resident_mb - halfway.resident_mb, last.blocks / halfway.blocks - 1
+    yield "resident size, over the second half", f"{more_mb:+.0f} MB", f"under {MOST_MB} MB", more_mb < MOST_MB
+    yield (
+        "live blocks, over the second half",
+        f"{more_blocks:+.1%}",
+        f"under {MOST_BLOCKS:.0%}",
+        more_blocks < MOST_BLOCKS,
+    )
     for kind in ("threads", "tasks", "files"):
         left = getattr(last, kind) - getattr(first, kind)
         yield f"{kind} left", dict(left) or 0, "0", not left

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from stepwise.calls.context import Here
+from stepwise.calls.context import Abandon, Here
 from stepwise.calls.keys import Unkeyable, key_of
 from stepwise.calls.waiting import Sync
 from stepwise.libraries import clients, patching
@@ -95,7 +95,12 @@ async def _use_connection(
     def busy() -> bool:
         return bool(connection._request_count == count + 1 and not connection.is_idle())
 
-    wire.connected(here, sock, new=not count, busy=busy)
+    try:
+        wire.connected(here, sock, new=not count, busy=busy)
+    except Abandon:
+        if not count:  # the pool would keep it for ever: it neither offers nor expires one that was never used
+            await io.call(connection.aclose if io.is_async else connection.close)
+        raise
     return await io.call(send)
 
 

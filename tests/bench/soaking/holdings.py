@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import httpcore2
 import psutil
+import urllib3
 
 
 class Holdings(NamedTuple):
@@ -21,17 +22,23 @@ class Holdings(NamedTuple):
     files: Counter
 
 
+def kept_alive(pool):
+    if type(pool) in (httpcore2.ConnectionPool, httpcore2.AsyncConnectionPool):
+        return sum(each.is_idle() and not each.is_closed() for each in pool.connections)
+    if type(pool) is urllib3.HTTPConnectionPool and pool.pool:
+        return sum(bool(each and each.sock) for each in pool.pool.queue)
+    return 0
+
+
 def measure():
     gc.collect()
     process, me = psutil.Process(), asyncio.current_task()
     tasks = [one for one in gc.get_objects() if type(one) is asyncio.Task and not one.done() and one is not me]
-    pools = [one for one in gc.get_objects() if type(one) in (httpcore2.ConnectionPool, httpcore2.AsyncConnectionPool)]
-    idle = sum(each.is_idle() and "CONNECTION FAILED" not in each.info() for pool in pools for each in pool.connections)
     return Holdings(
         process.memory_info().rss / 1e6,
         sys.getallocatedblocks(),
         Counter(re.sub(r"[-_ ]?\d+", "", thread.name) for thread in threading.enumerate()),
         Counter(task.get_coro().__qualname__ for task in tasks),
-        len(process.net_connections()) - idle,
+        len(process.net_connections()) - sum(map(kept_alive, gc.get_objects())),
         Counter(file.path.rpartition("/")[2] for file in process.open_files()),
     )
