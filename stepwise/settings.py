@@ -37,6 +37,7 @@ SWITCHES = (
     "warm_prefixes",
     "cache_marks",
     "stagger",
+    "pooling",
 )
 
 Names = Annotated[tuple[str, ...], NoDecode]

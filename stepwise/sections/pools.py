@@ -7,7 +7,7 @@ from functools import cache
 
 from pydantic import Field, field_validator, model_validator
 
-from stepwise.scopes import Latency, Scope
+from stepwise.scopes import Latency, Scope, seconds
 from stepwise.sections.base import Duration, Section
 
 WINDOWS: dict[Latency, str] = {"interactive": "0ms", "near_real_time": "2s", "background": "10s"}
@@ -27,6 +27,13 @@ class Pool(Section):
     batch_needs: Duration = "30m"
     flex_needs: Duration = "15m"
     poll: Duration = "60s"
+
+    @field_validator("poll")
+    @classmethod
+    def _check_poll(cls, pause: str) -> str:
+        if seconds(pause) < 0.01:
+            raise ValueError("give a pause of at least 10ms")
+        return pause
 
     @field_validator("off_peak")
     @classmethod

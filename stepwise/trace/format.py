@@ -146,6 +146,7 @@ def _checked(span: Span) -> Span:
     _in_range(span.input_tokens, span.output_tokens, span.cached_tokens, span.retries)
     if told := span.served:
         _in_range(told.prefill_ms, told.decode_ms, told.held_ms, told.evaluated_tokens, told.reused_tokens)
+        _in_range(told.pooled, told.pool_limit, told.watts)
     if shape := span.outline:
         _in_range(shape.chars, shape.system_chars, *shape.tools.values())
     return span

@@ -24,4 +24,5 @@ class Served:
     pooled: int | None = None  # the calls in its pool, itself included
     pool_limit: int | None = None  # the calls that the pool could have held
     tier: str | None = None  # "batch" or "flex", which cost half
+    watts: float | None = None  # the mean power of this machine's GPUs during a call to a model on it
     rule: str | None = None  # the rule that answered in place of the model
