@@ -1,0 +1,82 @@
+"""What processes tell each other: texts by group and member, each with a time to live.
+
+A fault costs only the sharing. Each process goes on under its own counts, and tries again later.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Protocol, TypeVar
+
+from stepwise.errors import StepwiseError, log
+
+T = TypeVar("T")
+WAIT_S = 2.0
+REST_S = 5.0
+Rows = Mapping[str, str]
+
+
+class Unavailable(StepwiseError):
+    pass
+
+
+class Book(Protocol):
+    """It raises `Unavailable`, with no credential in the message."""
+
+    fix: str
+
+    async def read(self, group: str) -> Rows: ...
+
+    async def write(self, group: str, member: str, text: str, ttl_s: float) -> None: ...
+
+    async def turn(self, group: str, member: str, decide: Callable[[Rows], str], ttl_s: float) -> None:
+        """Write what `decide` makes of the group, with no other turn in between."""
+
+
+class Ledger:
+    """Used on the serving loop. With no book, nothing is shared."""
+
+    def __init__(self, book: Book | None) -> None:
+        self.book = book
+        self._resting_until = 0.0
+        self._broken = False
+
+    async def read(self, group: str) -> Rows:
+        return await self._attempt(lambda book: book.read(group)) or {}
+
+    async def write(self, group: str, member: str, text: str, ttl_s: float) -> None:
+        await self._attempt(lambda book: book.write(group, member, text, ttl_s))
+
+    async def turn(self, group: str, member: str, decide: Callable[[Rows], str], ttl_s: float) -> None:
+        """`decide` is called once, whatever happens. It is given no rows if they cannot be read."""
+        decided = False
+
+        def once(rows: Rows) -> str:
+            nonlocal decided
+            decided = True
+            return decide(rows)
+
+        await self._attempt(lambda book: book.turn(group, member, once, ttl_s))
+        if not decided:
+            decide({})
+
+    async def _attempt(self, work: Callable[[Book], Awaitable[T]]) -> T | None:
+        if self.book is None or time.monotonic() < self._resting_until:
+            return None
+        try:
+            async with asyncio.timeout(WAIT_S):
+                result = await work(self.book)
+        except (Unavailable, TimeoutError) as error:
+            if not self._broken:
+                log.warning(
+                    "stepwise: Limits are not being shared with other processes (%s). "
+                    "Calls go on under this process's own counts. %s",
+                    str(error) or "no answer in time",
+                    self.book.fix,
+                )
+            self._broken, self._resting_until = True, time.monotonic() + REST_S
+            return None
+        self._broken = False
+        return result

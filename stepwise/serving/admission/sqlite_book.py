@@ -1,0 +1,76 @@
+"""The ledger of one machine."""
+
+from __future__ import annotations
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from stepwise.serving.admission.ledger import Rows, Unavailable
+
+T = TypeVar("T")
+FILE = "ledger-v1.sqlite"
+SWEEP_EVERY_S = 60.0
+_SCHEMA = """
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = OFF;
+CREATE TABLE IF NOT EXISTS entries (
+    grp TEXT, member TEXT, text TEXT NOT NULL, expires REAL NOT NULL, PRIMARY KEY (grp, member)
+) WITHOUT ROWID;
+"""
+
+
+class SqliteBook:
+    fix = "Set STEPWISE_HOME to a writable folder on a local disk with free space."
+
+    def __init__(self, home: Path) -> None:
+        self.path = home / "limits" / FILE
+        self._database: sqlite3.Connection | None = None
+        self._swept = 0.0
+
+    async def read(self, group: str) -> Rows:
+        return await self._run(lambda database: _read(database, group))
+
+    async def write(self, group: str, member: str, text: str, ttl_s: float) -> None:
+        await self._run(lambda database: self._write(database, group, member, text, ttl_s))
+
+    async def turn(self, group: str, member: str, decide: Callable[[Rows], str], ttl_s: float) -> None:
+        def work(database: sqlite3.Connection) -> None:
+            with database:
+                database.execute("BEGIN IMMEDIATE")
+                self._write(database, group, member, decide(_read(database, group)), ttl_s)
+
+        await self._run(work)
+
+    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """SQLite's own wait for a lock would stop the loop, and every call on it."""
+        while True:
+            try:
+                return work(self._database or self._open())
+            except (sqlite3.Error, OSError) as error:
+                if not getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                    self._database = None
+                    raise Unavailable(f"{self.path}: {error}") from error
+            await asyncio.sleep(0.001)
+
+    def _open(self) -> sqlite3.Connection:
+        for folder in (self.path.parent.parent, self.path.parent):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        database = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
+        database.executescript(_SCHEMA)
+        self._database = database
+        return database
+
+    def _write(self, database: sqlite3.Connection, group: str, member: str, text: str, ttl_s: float) -> None:
+        now = time.time()
+        database.execute("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", (group, member, text, now + ttl_s))
+        if now - self._swept > SWEEP_EVERY_S:
+            self._swept = now
+            database.execute("DELETE FROM entries WHERE expires < ?", (now,))
+
+
+def _read(database: sqlite3.Connection, group: str) -> Rows:
+    return dict(database.execute("SELECT member, text FROM entries WHERE grp = ? AND expires > ?", (group, time.time())))
