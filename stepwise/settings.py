@@ -5,13 +5,15 @@ from __future__ import annotations
 import difflib
 import os
 import tomllib
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import platformdirs
-from pydantic import Field, ValidationError, ValidationInfo, field_validator
+from pydantic import Field, SecretStr, ValidationError, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from stepwise.errors import StepwiseError
@@ -38,6 +40,7 @@ SWITCHES = (
     "cache_marks",
     "stagger",
     "pooling",
+    "keep_warm",
 )
 
 Names = Annotated[tuple[str, ...], NoDecode]
@@ -81,6 +84,10 @@ class Settings(BaseSettings, Terms, PoolSettings, JobSettings, AdviceSettings):
 
     endpoints: dict[str, Endpoint] = Field(default_factory=dict)
     routes: tuple[Route, ...] = ()
+    hedge_budget: float = Field(0.1, ge=0, le=1)
+    keep_warm: bool = True
+    share_limits: bool | None = None
+    redis_url: SecretStr | None = None
     reuse_prefixes: bool = True
     warm_prefixes: bool = True
     cache_marks: bool = True
@@ -102,11 +109,25 @@ class Settings(BaseSettings, Terms, PoolSettings, JobSettings, AdviceSettings):
     def _split(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
+    @field_validator("redis_url")
+    @classmethod
+    def _check_redis(cls, url: SecretStr | None) -> SecretStr | None:
+        parts = urlsplit(url.get_secret_value() if url else "redis://")
+        with suppress(ValueError):  # its message would quote what may be a password
+            if parts.scheme in ("redis", "rediss", "unix") and parts.port != 0:
+                return url
+        raise ValueError("write a URL such as redis://127.0.0.1:6379/0")
+
     @field_validator("home")
     @classmethod
     def _anchor(cls, value: Path) -> Path:
         """A later change of folder must not move the store."""
         return value.expanduser().absolute()
+
+    @property
+    def shares_limits(self) -> bool:
+        """By default nothing is written to disk where traces are not."""
+        return bool(self.store_traces or self.redis_url) if self.share_limits is None else self.share_limits
 
     @property
     def declarations(self) -> tuple[tuple[str, ...], ...]:

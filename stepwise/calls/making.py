@@ -55,6 +55,7 @@ class Making:
             return END
         if work.first_token_ms is None:
             work.first_token_ms = self.run.recorder.now() - work.start_ms
+            spans.mark(self.request, work, item)
         self.spares.append(self.request.copy(item))
         entry.push(item)
         if self.request.preview and self.run.reading and (preview := self.request.preview(self.spares)) is not None:

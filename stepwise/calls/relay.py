@@ -21,6 +21,7 @@ from stepwise.scopes import Scope
 from stepwise.trace.served import Served
 
 T = TypeVar("T")
+FINAL = {"x-should-retry": "false"}  # on an error, stops the SDKs' own retries and ours
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,6 +64,7 @@ class Request:
     preview: Callable[[list[Any]], Any] | None = None  # what a stream already settles, if its last item added to that
     drop: Callable[[Any], Any] | None = None  # frees an early answer that nobody took
     follow: Callable[[Span, Any, Callable[[], float]], None] | None = None  # goes on timing an open answer
+    mark: Callable[[Any, str], None] | None = None  # says on an answer, or its first item, that it is degraded
     measure: Callable[[Span, Any], None] | None = None
     note: Callable[[Span, Any], None] | None = None  # adds what an audit needs to the real run's span
     describe: Callable[[Any], dict[str, Any]] | None = None  # the content, for those who ask to store it

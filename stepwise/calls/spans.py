@@ -61,7 +61,14 @@ def copy_work(entry: Entry, span: Span) -> None:
     span.guessed = entry.guessed
 
 
+def mark(request: Request, span: Span | None, value: Any) -> None:
+    if request.mark and span and span.served and span.served.degraded:
+        request.mark(value, span.served.degraded)
+
+
 def measure(here: Here, request: Request, span: Span, value: Any) -> None:
+    if not request.streamed:
+        mark(request, span, value)
     if request.measure:
         try:
             request.measure(span, value)

@@ -84,6 +84,17 @@ def serve(
 
 
 @app.command()
+def status(
+    as_json: AsJson = False,
+    once: Annotated[bool, typer.Option("--once", help="Print it once, in place of the live view.")] = False,
+) -> None:
+    """Show each endpoint's load, queues and refusals, over all processes."""
+    from stepwise.cli.status import status_command
+
+    status_command(as_json, once)
+
+
+@app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Check the settings, endpoints, GPU and prefix reuse."""
     from stepwise.cli.doctor import doctor_command

@@ -86,7 +86,7 @@ def describe(model: Any, *, streamed: bool) -> Request:
     request = Request("model", name, streamed=streamed, provider=PROVIDERS.get(listed or ""), measure=_measure)
     request.host = listed and (clients.endpoint_of(model) or ("localhost:11434" if "Ollama" in listed else listed))
     request.copy, request.preview = (_copy_chunk, _tool_calls) if streamed else (copy.deepcopy, None)
-    request.view = partial(_final_message, model)
+    request.view, request.mark = partial(_final_message, model), _mark
     return request
 
 
@@ -221,6 +221,11 @@ def _gathered(chunks: list[ChatGenerationChunk]) -> list[dict[str, Any]]:
         )
         call |= {field: call[field] + (part[field] or "") for field in call}
     return list(calls.values())
+
+
+def _mark(value: Any, rung: str) -> None:
+    for generation in value.generations if isinstance(value, ChatResult) else [value]:
+        generation.message.response_metadata["stepwise_degraded"] = rung
 
 
 def _measure(span: Span, value: Any) -> None:

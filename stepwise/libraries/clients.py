@@ -21,6 +21,7 @@ from stepwise.scout.reader import Reader
 from stepwise.scout.source import is_framework
 from stepwise.scout.values import Awaitable, NotUnderstood, Pending, Unknown
 
+KEEP_WARM_S = 55.0  # load balancers commonly close an idle connection after 60
 MAX_BUILT = 256
 # A subclass may override these, since they run before the tap.
 _ABOVE_THE_TAP = {
@@ -167,6 +168,12 @@ def on_httpx(client: Any) -> bool:
     http = getattr(client, "_client", None)
     transports = [getattr(http, "_transport", None), *filter(None, getattr(http, "_mounts", {}).values())]
     return all(re.fullmatch(r"httpx2?\..*HTTPTransport", name_of(type(each))) for each in transports)
+
+
+def keep_warm(connection: Any) -> None:
+    """Keep a provider's connection through a slow step, unless its client chose a time of its own."""
+    if connection._keepalive_expiry == 5.0 and connection._origin.scheme == b"https":
+        connection._keepalive_expiry = KEEP_WARM_S
 
 
 def check_allowed(here: Here, host: str | None, name: str, client: Any = None) -> None:

@@ -37,6 +37,7 @@ class Terms(Section):
 class Class(Section):
     within: Duration | None = None
     overload: Literal["fair", "stable"] = "fair"
-    max_wait: Duration | None = None  # under `stable`; the default is one service time
+    max_wait: Duration | None = None  # past this an endpoint is overloaded
+    max_queue: int = Field(default=10_000, ge=1)
     first_token_timeout: Duration | None = None
     hedge: bool = False

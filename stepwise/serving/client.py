@@ -5,14 +5,14 @@ They avoid the caller's transport, whose proxy or client certificate is meant fo
 
 from __future__ import annotations
 
-import asyncio
 import urllib.request
 from collections.abc import Mapping
 
 import httpx2
 
-from stepwise.calls.relay import Body, Line, Response
-from stepwise.serving.threads import shared, submit
+from stepwise.calls.relay import Response
+from stepwise.libraries.clients import KEEP_WARM_S
+from stepwise.serving.threads import shared
 
 CONNECT_S = 10.0
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -21,9 +21,18 @@ _DROPPED = ("content-encoding", "content-length", "transfer-encoding", "connecti
 
 
 async def fetch(
-    url: str, headers: Mapping[str, str], body: bytes | None, timeout_s: float | None, *, local: bool
+    url: str,
+    headers: Mapping[str, str],
+    body: bytes | None,
+    timeout_s: float | None,
+    *,
+    local: bool,
+    lasting: bool = False,
 ) -> Response:
-    """POST the body, or GET without one. A local server is never reached through a proxy."""
+    """POST the body, or GET without one. A local server is never reached through a proxy.
+
+    A `lasting` connection is kept through the gaps between steps. llama-server closes one after 5 idle seconds.
+    """
     timeout = httpx2.Timeout(timeout_s, connect=min(timeout_s or CONNECT_S, CONNECT_S))
     request = httpx2.Request(
         "GET" if body is None else "POST",
@@ -34,7 +43,7 @@ async def fetch(
     )
     direct = local or request.url.host in LOOPBACK
     proxy = None if direct else shared(_proxy, request.url.scheme, request.url.host)
-    reply = await shared(_transport, proxy).handle_async_request(request)
+    reply = await shared(_transport, proxy, KEEP_WARM_S if lasting else 4).handle_async_request(request)
     kept = {name: value for name, value in reply.headers.items() if name not in _DROPPED}
     return Response(reply.status_code, kept, _Incoming(reply))
 
@@ -43,9 +52,8 @@ def _proxy(scheme: str, host: str) -> str | None:
     return None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
 
 
-def _transport(proxy: str | None) -> httpx2.AsyncHTTPTransport:
-    # llama-server closes a connection after 5 idle seconds, so ours must expire sooner.
-    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=4)
+def _transport(proxy: str | None, idle_s: float) -> httpx2.AsyncHTTPTransport:
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=idle_s)
     return httpx2.AsyncHTTPTransport(proxy=proxy, limits=limits)
 
 
@@ -59,20 +67,3 @@ class _Incoming:
 
     async def close(self) -> None:
         await self._reply.aclose()
-
-
-class Carried:
-    """A body that lives on the serving loop, read from a caller's thread or loop."""
-
-    def __init__(self, body: Body, line: Line) -> None:
-        self._body, self._line = body, line
-
-    async def read(self) -> bytes:
-        return await self._line.wait(submit(self._body.read()))
-
-    async def close(self) -> None:
-        submit(self._close())  # not awaited: a cancelled caller could not wait for it
-
-    async def _close(self) -> None:
-        await asyncio.sleep(0)  # lets a cancelled read unwind first
-        await self._body.close()

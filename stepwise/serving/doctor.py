@@ -10,7 +10,7 @@ from typing import Literal
 
 from stepwise import private
 from stepwise.errors import StepwiseError
-from stepwise.sections.routes import Endpoint
+from stepwise.sections.routes import KINDS, Endpoint
 from stepwise.serving.formats import MALFORMED
 from stepwise.serving.llama import launch
 from stepwise.serving.llama.api import Api, root_of
@@ -19,6 +19,7 @@ from stepwise.serving.llama.server import UNREACHABLE
 from stepwise.serving.llama.watch import Watch
 from stepwise.serving.llama.weights import checked
 from stepwise.serving.prefixes import index
+from stepwise.serving.relay import prepare
 from stepwise.serving.targets import base_url, headers_for
 from stepwise.serving.threads import submit
 from stepwise.settings import Settings
@@ -35,6 +36,7 @@ class Finding:
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
+    prepare(settings)
     yield Finding("settings", "ok", f"Endpoints: {len(settings.endpoints)}. Routes: {len(settings.routes)}.")
     if settings.mode != "on":
         yield Finding("settings", "note", f"In mode {settings.mode!r} nothing is routed or reused.", 'mode = "on"')
@@ -82,6 +84,8 @@ async def _endpoint(settings: Settings, name: str, endpoint: Endpoint) -> list[F
     if endpoint.path:
         checked(endpoint.path)
         return [Finding(subject, "ok", f"{endpoint.path.name}, on llama-cpp-python {binding().__version__}.")]
+    if endpoint.kind not in KINDS:
+        return [Finding(subject, "note", f"It is served by a plugin's kind, {endpoint.kind!r}, and is not checked.")]
     llama = endpoint.kind == "llama.cpp"
     root = root_of(endpoint.url) if llama else base_url(endpoint)
     api = Api(root, headers_for(name, endpoint), TIMEOUT_S, endpoint.is_local)

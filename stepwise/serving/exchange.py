@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import json
+import time
 from concurrent.futures import Future
 from dataclasses import replace
 
-import httpx2
-
 from stepwise.calls.relay import Line, Request, Response
 from stepwise.errors import warn_once
-from stepwise.serving.bodies import Fixed, Json, Payloads, Piped, encode, read_all, refusal
-from stepwise.serving.client import Carried, fetch
+from stepwise.serving.bodies import Fixed, Json, Payloads, Piped, encode, read_all
+from stepwise.serving.client import fetch
 from stepwise.serving.llama.api import ONE_USE, Timings
 from stepwise.serving.llama.server import WORTH_SAVING
 from stepwise.serving.prefixes import Visit
 from stepwise.serving.prompts import BYTES_PER_TOKEN
 from stepwise.serving.targets import Target
-from stepwise.serving.threads import before_exit, submit
+from stepwise.serving.threads import before_exit, on_loop, submit
 from stepwise.settings import Settings
 
 LINGERING = 0.02  # the share of its prefill time for which a call's end waits to see its prefix saved
@@ -29,17 +28,15 @@ TOO_LONG_FIX = (
 
 
 async def exchange(settings: Settings, target: Target, body: Json, request: Request, line: Line) -> Response:
+    """A routed request is sent on the serving loop, and any other through the caller's own transport."""
     llama = target.endpoint.kind == "llama.cpp"
     visit = Visit(settings, target, body, line.scope, request.timeout_s)
+    if not (llama or target.takes_marks):
+        return await _send(visit, body, request, line)
     try:
-        if settings.mode == "on" and (llama or target.takes_marks):
+        if settings.mode == "on":
             await _begin(visit, line)
-        if target.name:
-            response = await _send_routed(target, encode(visit.request), request.timeout_s, line)
-        else:
-            response = await line.send(
-                request if visit.request is body else replace(request, body=encode(visit.request))
-            )
+        response = await _send(visit, body, request, line)
     except BaseException:
         submit(visit.end(None))
         raise
@@ -55,31 +52,26 @@ async def exchange(settings: Settings, target: Target, body: Json, request: Requ
 async def _begin(visit: Visit, line: Line) -> None:
     given = visit.request
     try:
-        await line.wait(submit(visit.begin()))
+        await on_loop(visit.begin(), line)
     except Exception as error:
         if visit.settings.strict:
             raise
         visit.request = given
         warn_once("prefixes", f"Prefix reuse was skipped for a call after a fault ({type(error).__name__}).")
-    line.served.held_ms = visit.held_ms or None
+    line.served.hold(visit.held_ms)
     for note in visit.notes:
         line.decide(*note)
 
 
-async def _send_routed(target: Target, body: bytes, timeout_s: float | None, line: Line) -> Response:
-    headers = {**target.headers, **(ONE_USE if target.endpoint.kind == "llama.cpp" else {})}
-    try:
-        response = await line.wait(submit(fetch(target.url, headers, body, timeout_s, local=target.endpoint.is_local)))
-    except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError):
-        start = "Start it (`stepwise serve MODEL`)" if target.endpoint.kind == "llama.cpp" else "Check that it is up"
-        return refusal(
-            502,
-            f"endpoint {target.name!r} at {target.endpoint.url} cannot be reached. {start}, or correct its url.",
-        )
-    response = replace(response, body=Carried(response.body, line))
-    if 300 <= response.status < 400:  # the caller's client would follow it, with the caller's key
-        await response.body.close()
-        return refusal(400, f"endpoint {target.name!r} answered with a redirect. Set its url to the final address.")
+async def _send(visit: Visit, given: Json, request: Request, line: Line) -> Response:
+    target, began = visit.target, time.monotonic()
+    if target.name:
+        llama, local = target.endpoint.kind == "llama.cpp", target.endpoint.is_local
+        headers, data = {**target.headers, **(ONE_USE if llama else {})}, encode(visit.request)
+        response = await fetch(target.url, headers, data, request.timeout_s, local=local, lasting=not llama)
+    else:
+        response = await line.send(request if visit.request is given else replace(request, body=encode(visit.request)))
+    line.served.headers_ms = (time.monotonic() - began) * 1000
     return response
 
 
@@ -102,7 +94,7 @@ def _timed(response: Response, visit: Visit, line: Line) -> Response:
     async def ended() -> None:
         ending = before_exit(submit(visit.end(timings)))
         if timings and visit.lease and timings.evaluated * BYTES_PER_TOKEN >= WORTH_SAVING:
-            await line.wait(submit(_briefly(ending, LINGERING * timings.prefill_ms / 1000)))
+            await on_loop(_briefly(ending, LINGERING * timings.prefill_ms / 1000), line)
 
     return replace(response, body=Piped(response.body, watch, ended))
 

@@ -29,6 +29,11 @@ def index(settings: Settings) -> Store:
     return shared(Store, settings.home / "cache" / "prefixes", INDEX_MAX_MB)
 
 
+def api_for(target: Target, timeout_s: float | None) -> Api:
+    keys = {name: value for name, value in target.headers.items() if name in KEY_HEADERS}
+    return Api(root_of(target.url), keys, timeout_s, target.endpoint.is_local)
+
+
 @dataclass
 class Visit:
     """Used on the serving loop: `begin`, `replied` when the headers come, and `end`."""
@@ -81,8 +86,7 @@ class Visit:
         return Served(prefill_ms=lease.read.prefill_ms, evaluated_tokens=lease.read.evaluated)
 
     def api(self) -> Api:
-        keys = {name: value for name, value in self.target.headers.items() if name in KEY_HEADERS}
-        return Api(root_of(self.target.url), keys, self.timeout_s, self.target.endpoint.is_local)
+        return api_for(self.target, self.timeout_s)
 
     def _manageable(self) -> bool:
         own = any(name in self.request for name in _OWN_SLOTS) or self.request.get("n") not in (None, 1)

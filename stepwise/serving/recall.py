@@ -75,7 +75,7 @@ def holdings(settings: Settings) -> tuple[list[Holding], int]:
 
 
 def forget(settings: Settings, tenant: str) -> int:
-    return sum(store(settings).evict(_tag(kind, tenant)) for kind in ("retrieval", "embedding"))
+    return sum(store(settings).evict(_tag(kind, tenant)) for kind in ("retrieval", "embedding", "answer"))
 
 
 def _tag(kind: str, tenant: str | None) -> str:

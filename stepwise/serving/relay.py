@@ -11,9 +11,13 @@ import importlib
 from concurrent.futures import Future
 from functools import cache
 
+from stepwise import plugins
 from stepwise.calls.relay import Line, Request, Response, Shelf
+from stepwise.errors import StepwiseError
+from stepwise.extras import require
 from stepwise.libraries.clients import host_of
 from stepwise.scopes import Scope, seconds
+from stepwise.sections.routes import KINDS
 from stepwise.serving import targets
 from stepwise.serving.threads import Worker, shared
 from stepwise.serving.urls import asks_a_model, format_of
@@ -23,6 +27,14 @@ from stepwise.trace.served import Served
 
 def prepare(settings: Settings) -> None:
     """Import what these settings are sure to need, so that no call waits for it."""
+    for name, endpoint in settings.endpoints.items():
+        if endpoint.kind not in KINDS and endpoint.kind not in (offered := shared(plugins.endpoint_kinds)):
+            raise StepwiseError(
+                f"Setting 'endpoints.{name}.kind': {endpoint.kind!r} is not one of {', '.join([*KINDS, *offered])}. "
+                "Correct it, or install the plugin that offers it."
+            )
+    if settings.redis_url:
+        require("redis.asyncio", extra="redis", purpose="The setting redis_url")
     if settings.endpoints or settings.cache_retrievals or settings.cache_embeddings:
         _load()
 
@@ -40,7 +52,7 @@ class Serving:
     def wants(self, url: str, scope: Scope) -> bool:
         if scope.confined and asks_a_model(url):
             return True
-        routing = self._settings.mode == "on" and bool(self._settings.routes)
+        routing = bool(scope.pin) or (self._settings.mode == "on" and bool(self._settings.routes))
         return format_of(url) is not None and (routing or targets.known(self._settings, url) is not None)
 
     def notice(self, url: str, server: str | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from stepwise.calls.relay import Request
 from stepwise.errors import StepwiseError
 from stepwise.libraries.clients import host_of, is_loopback
 from stepwise.scopes import Scope
-from stepwise.sections.routes import IN_PROCESS, Endpoint
+from stepwise.sections.routes import HTTP_KINDS, Endpoint, Route
 from stepwise.serving.urls import PATHS, Format
 from stepwise.settings import Settings
 
@@ -43,10 +44,16 @@ class Target:
         return self.endpoint.kind == "anthropic" or self.url.startswith(OPENAI)
 
 
+def declared(settings: Settings, url: str, model: str | None = None) -> str | None:
+    """The endpoint that describes a URL to which the user's own code sends. One for its very model goes first."""
+    serving = {name: endpoint for name, endpoint in settings.endpoints.items() if _serves(endpoint, url)}
+    return max(serving, key=lambda name: (len(serving[name].url), serving[name].model == model), default=None)
+
+
 def known(settings: Settings, url: str) -> Endpoint | None:
     """What is known of the server to which the user's own code sends. Only a declared one has a url."""
-    if serving := [endpoint for endpoint in settings.endpoints.values() if _serves(endpoint, url)]:
-        return max(serving, key=lambda endpoint: len(endpoint.url))
+    if name := declared(settings, url):
+        return settings.endpoints[name]
     if llama_hosts and host_of(url) in llama_hosts:
         return _undeclared("llama.cpp")
     return next((_undeclared(kind) for host, kind in PROVIDERS.items() if url.startswith(host)), None)
@@ -61,11 +68,14 @@ def _serves(endpoint: Endpoint, url: str) -> bool:
     return bool(endpoint.url) and url.startswith(endpoint.url.removesuffix("/v1") + "/")
 
 
+def route_for(settings: Settings, model: str) -> Route | None:
+    routes = settings.routes if settings.mode == "on" else ()
+    return next((route for route in routes if route.covers(model)), None)
+
+
 def candidates(settings: Settings, model: str, scope: Scope) -> list[str]:
     """The endpoints that the first matching route allows for this call, in order of preference."""
-    routes = settings.routes if settings.mode == "on" else ()
-    route = next((route for route in routes if route.covers(model)), None)
-    listed = route.listed(scope.latency) if route else ()
+    listed = route.listed(scope.latency) if (route := route_for(settings, model)) else ()
     return [name for name in listed if settings.endpoints[name].within(scope)]
 
 
@@ -82,8 +92,8 @@ def check_allowed(settings: Settings, url: str, scope: Scope) -> None:
 
 def routed(name: str, endpoint: Endpoint, request: Request, form: Format) -> Target:
     """The target for an endpoint. The caller's headers go only to the server that they were meant for."""
-    if endpoint.kind == IN_PROCESS:
-        return Target(endpoint, "chat", "", {}, name)
+    if endpoint.kind not in HTTP_KINDS:
+        return Target(endpoint, "chat", "", headers_for(name, endpoint), name)
     same_server = _serves(endpoint, request.url)
     theirs: Format = "messages" if endpoint.kind == "anthropic" else "chat"
     if form == "responses" and endpoint.kind == "openai" and (same_server or endpoint.url.startswith(OPENAI)):
@@ -102,6 +112,18 @@ def base_url(endpoint: Endpoint) -> str:
     """The URL to which a format's path is added, whether or not the setting ends in /v1."""
     root = endpoint.url.removesuffix("/v1")
     return {"anthropic": root, "llama.cpp": f"{root}/v1"}.get(endpoint.kind, endpoint.url)
+
+
+def key_of(name: str, endpoint: Endpoint) -> str:
+    """What processes know an endpoint by. A llama-server has one set of slots, whichever model a call names."""
+    place = base_url(endpoint) if endpoint.url else endpoint.path or name
+    return hashlib.sha256(f"{place} {'' if endpoint.kind == 'llama.cpp' else endpoint.model}".encode()).hexdigest()[:32]
+
+
+def health_url(endpoint: Endpoint) -> str | None:
+    root = endpoint.url.removesuffix("/v1")
+    urls = {"llama.cpp": f"{root}/props", "anthropic": f"{root}/v1/models", "openai": f"{endpoint.url}/models"}
+    return urls.get(endpoint.kind)
 
 
 def headers_for(name: str, endpoint: Endpoint) -> dict[str, str]:

@@ -16,6 +16,8 @@ from contextvars import Context
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from stepwise.calls.relay import Line
+
 T = TypeVar("T")
 EXIT_WAIT_S = 5
 
@@ -36,6 +38,28 @@ def shared(make: Callable[..., T], *arguments: Hashable) -> T:
 def submit(coroutine: Coroutine[Any, Any, T]) -> futures.Future[T]:
     """Run on the serving loop."""
     return Context().run(asyncio.run_coroutine_threadsafe, coroutine, shared(_start_loop))
+
+
+async def on_loop(coroutine: Coroutine[Any, Any, T], line: Line) -> T:
+    """The result of a coroutine that must run on the serving loop, for a caller that may be there already."""
+    return await (coroutine if _is_here() else line.wait(submit(coroutine)))
+
+
+def soon(action: Callable[[], object]) -> None:
+    shared(_start_loop).call_soon_threadsafe(action, context=Context())
+
+
+def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task from the serving loop, and keep it from being collected."""
+    task = asyncio.create_task(coroutine)
+    tasks: set[asyncio.Task[Any]] = shared(set)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+    return task
+
+
+def _is_here() -> bool:
+    return asyncio._get_running_loop() is shared(_start_loop)
 
 
 def before_exit(future: futures.Future[T]) -> futures.Future[T]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+LEAST_HELD_MS = 2.0  # less is our own bookkeeping, and no queue
+
 
 @dataclass(slots=True)
 class Served:
@@ -20,9 +22,16 @@ class Served:
     why: str | None = None  # why that endpoint
     version: str | None = None  # the model as the reply named it
     attempts: int = 0  # requests that a route sent, failovers and hedges included
+    hedged: bool = False  # one of them was a hedge
+    failed_ms: float | None = None  # spent on requests that failed or were pre-empted
+    headers_ms: float | None = None  # from sending the request that answered until its headers
     degraded: str | None = None  # the rung of the ladder that answered: "model", "cache" or "wait"
     pooled: int | None = None  # the calls in its pool, itself included
     pool_limit: int | None = None  # the calls that the pool could have held
     tier: str | None = None  # "batch" or "flex", which cost half
     watts: float | None = None  # the mean power of this machine's GPUs during a call to a model on it
     rule: str | None = None  # the rule that answered in place of the model
+
+    def hold(self, ms: float) -> None:
+        if ms >= LEAST_HELD_MS:
+            self.held_ms = (self.held_ms or 0) + ms

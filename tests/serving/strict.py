@@ -151,7 +151,7 @@ class Strict(ThreadingHTTPServer):
 
     @property
     def bodies(self):
-        return [body for _, _, body in self.seen]
+        return [body for _, _, body in self.seen if body]
 
     def look_up(self, body):
         prefixes, marked = [""], []

@@ -13,7 +13,6 @@ from langgraph.graph import START, StateGraph
 from pydantic import BaseModel
 
 import stepwise
-from stepwise import settings
 from stepwise.serving.llama.launch import free_port
 from tests.serving.calling import Work, calls, chat, decided, routed, run
 from tests.support.watching import watch
@@ -226,7 +225,7 @@ def test_local_only_with_the_local_server_down_sends_nothing_remote(model, stric
     near = {"kind": "llama.cpp", "url": f"http://127.0.0.1:{free_port()}/v1", "local": True}
     options = {
         "endpoints": {"far": {"kind": "openai", "url": far.url}, "near": near},
-        "routes": [{"models": ["*"], "interactive": ["far", "near"]}],
+        "routes": [{"models": ["*"], "interactive": ["far", "near"], "retries": 0}],
     }
     with (
         stepwise.scope(local_only=True),
@@ -251,7 +250,7 @@ def test_what_cannot_be_translated_is_refused_by_name(strict, endpoint, extra, n
 
 @pytest.mark.parametrize(("status", "seen", "words"), [(429, 429, "scripted"), (307, 400, "redirect")])
 def test_an_endpoints_errors_reach_the_caller(model, endpoint, status, seen, words):
-    endpoint.status = status
+    endpoint.status, endpoint.options["routes"][0]["retries"] = status, 0
     with pytest.raises(REFUSED, match=words) as caught:
         ask("invoke", model, "Hello", endpoint.options)
     assert caught.value.status_code == seen
@@ -270,12 +269,25 @@ def test_a_missing_or_broken_key_is_named_and_not_quoted(strict, monkeypatch, va
     assert "secret" not in str(caught.value)
 
 
+def ladder(rung):
+    options = routed(kind="openai", url="http://127.0.0.1")
+    options["routes"][0]["degrade"] = [rung]
+    return options
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"routes": [{"models": ["*"], "interactive": ["nowhere"]}]}, "'nowhere', which is not in"),
         ({"routes": [{"models": ["*"]}]}, "lists no endpoint"),
         (routed(kind="llama", url="http://127.0.0.1"), "endpoints.near.kind"),
+        (routed(kind="openai", url="http://127.0.0.1", slots=0), "endpoints.near.slots"),
+        ({"classes": {"background": {"within": "5 parsecs"}}}, "classes.background.within"),
+        ({"classes": {"interactive": {"overload": "panic"}}}, "classes.interactive.overload"),
+        (ladder("tiny"), "'tiny', which is not in"),
+        (ladder("wait 5 parsecs"), "routes.0.degrade.*not a duration"),
+        ({"redis_url": "http://:secret@127.0.0.1"}, "redis_url"),
+        ({"redis_url": "redis://me:secret"}, "redis_url"),
         (routed(kind="openai"), "takes a url"),
         (routed(kind="openai", url="127.0.0.1:8080"), "write a URL"),
         (routed(kind="openai", url="http://me:secret@127.0.0.1"), "api_key_env"),
@@ -285,5 +297,5 @@ def test_a_missing_or_broken_key_is_named_and_not_quoted(strict, monkeypatch, va
 )
 def test_bad_settings(options, words):
     with pytest.raises(stepwise.StepwiseError, match=words) as caught:
-        settings.load(**options)
+        run(lambda: None, **options)
     assert "secret" not in str(caught.value)

@@ -95,6 +95,8 @@ async def _use_connection(
     def busy() -> bool:
         return bool(connection._request_count == count + 1 and not connection.is_idle())
 
+    if here.meter and here.step.settings.keep_warm and here.step.settings.mode == "on":
+        clients.keep_warm(connection)
     try:
         wire.connected(here, sock, new=not count, busy=busy)
     except Abandon:

@@ -135,17 +135,13 @@ async def attempt(io: Sync, client: Client, wire: Wire, send: Callable[[], Any])
         ours, started = bool(host.early), host.early_started
         response = await _send(io, here, client, send)
         status = client.status(response)
+        refused = status in REFUSALS and client.header(response, "x-should-retry") != "false"
         if here.early and status >= 400 and not (here.early.request.transparent and status not in REFUSALS):
-            if status in REFUSALS:
+            if refused:
                 _refused(here, host, wire)
             await io.call(client.discard, response)
             raise Abandon
-        if (
-            status not in REFUSALS
-            or not (ours or host.early_started != started)
-            or not wire.repeatable
-            or repeat == MAX_REPEATS
-        ):
+        if not refused or not (ours or host.early_started != started) or not wire.repeatable or repeat == MAX_REPEATS:
             break
         _refused(here, host, wire)
         await io.call(client.discard, response)
@@ -190,8 +186,8 @@ async def _send(io: Sync, here: Here, client: Client, send: Callable[[], Any]) -
             meter.retries += 1
         raise
     if meter and (served := _server_ms(client, response)) is not None:
-        held = (meter.served and meter.served.held_ms) or 0
-        meter.network_ms = (meter.network_ms or 0) + max(0.0, now() - began - held - served)
+        took = (meter.served and meter.served.headers_ms) or now() - began  # a relayed call may have queued first
+        meter.network_ms = (meter.network_ms or 0) + max(0.0, took - served)
     return response
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -24,23 +25,31 @@ class Door:
     def __init__(self, limits: Limits, ledger: Ledger, group: str) -> None:
         self.gate = Gate(limits)
         self._ledger, self._group, self._member = ledger, group, uuid.uuid4().hex
-        self._waiters: dict[Ticket, asyncio.Future[None]] = {}
+        self._waiters: dict[Ticket, asyncio.Future[bool]] = {}
+        self._giving_up: list[Ticket] = []
         self._stoppers: dict[Ticket, Callable[[], None]] = {}
         self._turning: asyncio.Task[None] | None = None
         self._stirred = False
         self._timer: asyncio.TimerHandle | None = None
 
-    async def enter(self, ticket: Ticket) -> None:
-        """Wait for a place, which `leave` gives back. A waiter that is cancelled holds nothing."""
+    async def enter(self, ticket: Ticket, most_s: float = math.inf) -> bool:
+        """Wait this long for a place, which `leave` gives back. A place that is free is taken however late."""
         self.gate.add(ticket, time.time())
         self.stir()
-        if ticket.started is None:
-            self._waiters[ticket] = admitted = asyncio.get_running_loop().create_future()
-            try:
-                await admitted
-            except BaseException:
-                self.leave(ticket)
-                raise
+        if ticket.started is not None:
+            return True
+        loop = asyncio.get_running_loop()
+        admitted: asyncio.Future[bool] = loop.create_future()
+        self._waiters[ticket] = admitted
+        timer = loop.call_later(most_s, self._give_up, ticket) if most_s < math.inf else None
+        try:
+            return await admitted
+        except BaseException:
+            self.leave(ticket)
+            raise
+        finally:
+            if timer:
+                timer.cancel()
 
     def leave(self, ticket: Ticket, tokens: int | None = None) -> None:
         self._waiters.pop(ticket, None)
@@ -48,26 +57,32 @@ class Door:
         self.gate.remove(ticket, time.time(), tokens)
         self.stir()
 
+    def asked_for(self, ticket: Ticket) -> None:
+        """The real run wants this early call. If it is still waiting it is turned away, to come again as real."""
+        if ticket in self._waiters:
+            self._give_up(ticket)
+        elif ticket.early:
+            self.gate.promote(ticket)
+            self.stir()
+
     def on_preemption(self, ticket: Ticket, stop: Callable[[], None] | None) -> None:
         """Say how to stop a call that yields, or with None that it no longer can be."""
         if stop is None:
-            ticket.yields = False
+            ticket.yields = ticket.leaving = False
             self._stoppers.pop(ticket, None)
         elif ticket.leaving:
             stop()
         else:
             self._stoppers[ticket] = stop
 
-    def promote(self, ticket: Ticket) -> None:
-        self.gate.promote(ticket)
-        self.stir()
-
     def learn(self, ticket: Ticket, status: int, headers: Mapping[str, str]) -> None:
         if status != 200 or tells_limits(headers):
             allowances = self.gate.allowances
             if len(allowances) >= MAX_ACCOUNTS:
                 del allowances[next(iter(allowances))]
-            later = [each for each in self.gate.running if each.account == ticket.account and each.number > ticket.number]
+            later = [
+                each for each in self.gate.running if each.account == ticket.account and each.number > ticket.number
+            ]
             allowances.setdefault(ticket.account, Allowance()).learn(status, headers, later, time.time())
 
     async def refresh(self) -> None:
@@ -88,6 +103,10 @@ class Door:
             self._stirred = True
         else:
             self._turning = asyncio.create_task(self._take_turn())
+
+    def _give_up(self, ticket: Ticket) -> None:
+        self._giving_up.append(ticket)
+        self.stir()
 
     @property
     def _shared(self) -> bool:
@@ -119,9 +138,12 @@ class Door:
             for ticket in [each for each in self.gate.running if each.attended and each.attended + UNATTENDED_S < now]:
                 self.gate.remove(ticket, now)  # its caller may be waiting for a place, and never read it
         started, stopped = self.gate.admit(now)
-        for ticket in started:
+        giving_up, self._giving_up = self._giving_up, []
+        for ticket in (*started, *giving_up):
+            if ticket.started is None:
+                self.gate.remove(ticket, now)
             if (admitted := self._waiters.pop(ticket, None)) and not admitted.done():
-                admitted.set_result(None)
+                admitted.set_result(ticket.started is not None)
         for ticket in stopped:
             if stop := self._stoppers.pop(ticket, None):
                 stop()

@@ -34,15 +34,11 @@ if redis.call('GET', KEYS[2]) == ARGV[1] then redis.call('DEL', KEYS[2]) end
 """
 
 
-def library() -> Any:
-    return require("redis.asyncio", extra="redis", purpose="The setting redis_url")
-
-
 class RedisBook:
     fix = "Check that the server in redis_url is up."
 
     def __init__(self, url: str) -> None:
-        self._redis = library()
+        self._redis = require("redis.asyncio", extra="redis", purpose="The setting redis_url")
         client = self._redis.from_url(url, decode_responses=True)
         self._scripts = {script: client.register_script(script) for script in (_READ, _WRITE)}
 
@@ -53,7 +49,7 @@ class RedisBook:
         await self._run(_WRITE, group, member, text, int(ttl_s))
 
     async def turn(self, group: str, member: str, decide: Callable[[Rows], str], ttl_s: float) -> None:
-        while (rows := await self._run(_READ, group, member, LOCK_MS)) is None:  # noqa: ASYNC110
+        while (rows := await self._run(_READ, group, member, LOCK_MS)) is None:
             await asyncio.sleep(0.002)
         await self.write(group, member, decide(dict(rows)), ttl_s)
 

@@ -73,4 +73,6 @@ class SqliteBook:
 
 
 def _read(database: sqlite3.Connection, group: str) -> Rows:
-    return dict(database.execute("SELECT member, text FROM entries WHERE grp = ? AND expires > ?", (group, time.time())))
+    return dict(
+        database.execute("SELECT member, text FROM entries WHERE grp = ? AND expires > ?", (group, time.time()))
+    )

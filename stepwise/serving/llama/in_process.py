@@ -17,6 +17,7 @@ from stepwise.serving.formats.events import End, Event, Failure, Untranslatable,
 from stepwise.serving.llama.engine import Engine
 from stepwise.serving.threads import Worker
 
+CONTEXT = 8192
 _PASSED = ("temperature", "top_p", "top_k", "stop", "seed", "presence_penalty", "frequency_penalty")
 _FIELDS = (
     *("model", "messages", "stream", "stream_options", "max_tokens", "max_completion_tokens", "n"),
@@ -69,7 +70,7 @@ class InProcess:
         first = answer.coming
 
         def job() -> None:
-            line.served.held_ms = (time.perf_counter() - asked) * 1000
+            line.served.hold((time.perf_counter() - asked) * 1000)
             with suppress(InvalidStateError):  # the caller gave up
                 self._run(arguments, line, answer, first)
 
@@ -94,7 +95,8 @@ class InProcess:
         if not answer.wanted:
             return
         try:
-            self._engine = self._engine or Engine(endpoint.path, endpoint.context, endpoint.threads, self._keep_bytes)
+            context = endpoint.context or CONTEXT
+            self._engine = self._engine or Engine(endpoint.path, context, endpoint.threads, self._keep_bytes)
             for event in self._engine.answer(arguments, line.served):
                 coming.set_result(link := _Link(event))
                 coming = link.next

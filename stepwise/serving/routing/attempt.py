@@ -44,16 +44,18 @@ class Attempt:
     async def run(self) -> Response:
         """Gives the place back, at the latest when the answer ends."""
         self._began = time.monotonic()
-        self._call.line.served.attempts += 1
+        served, endpoint = self._call.line.served, self._station.endpoint
+        served.attempts += 1
         try:
             reading = await self._guarded()
             if self._pin:
                 await hold_to(self._pin, self._call, self._station.name, reading.version)
             await note_version(self._call, self._station, self._body()["model"], reading.version)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Unserved | Again):
+                served.failed_ms = (served.failed_ms or 0) + (time.monotonic() - self._began) * 1000
             await self._finish(answered=False)
             raise
-        served, endpoint = self._call.line.served, self._station.endpoint
         served.endpoint = self._station.name
         served.model = model_name(self._option) if endpoint.model or endpoint.path else None
         body: Body
@@ -172,5 +174,8 @@ class Attempt:
             station.pace.learn(self._call, time.monotonic() - self._began, reading.answer_tokens)
             station.figures.count(self._call, "served")
             if self._keep:
-                kind, text = reading.response.headers.get("content-type"), b"".join(self._parts).decode(errors="replace")
+                kind, text = (
+                    reading.response.headers.get("content-type"),
+                    b"".join(self._parts).decode(errors="replace"),
+                )
                 self._keep({"type": kind, "text": text, "version": reading.version})

@@ -72,7 +72,8 @@ async def _enter(call: Call, station: Station, target: Target) -> Ticket:
         patience_s = call.max_wait_s(ticket.service_s) if refuses and not ticket.early else math.inf
         try:
             with suppress(Again):
-                station.vet(call, ticket, station.wait_s(call, ticket), patience_s)
+                if refusal := station.refusal(call, ticket, station.wait_s(call, ticket), patience_s):
+                    raise refusal
                 await station.enter(call, ticket, patience_s)
                 ticket.attended = time.time()  # its caller may have been cancelled in this very moment
                 return ticket

@@ -14,7 +14,6 @@ from stepwise.calls.relay import Response
 from stepwise.errors import StepwiseError
 from stepwise.sections.routes import Route
 from stepwise.serving import targets
-from stepwise.serving.admission.forecast import provider_wait
 from stepwise.serving.routing.attempt import Attempt
 from stepwise.serving.routing.call import Call, Inside
 from stepwise.serving.routing.choice import Offer, choose, offers
@@ -99,8 +98,8 @@ class Journey:
             left_s = max(0.0, patience_s - (0 if fault else time.time() - began))
             offer, why = choose(call, found, left_s)
             option, served = offer.option, offer.option.station.figures.served
-            if refusal := self._refusal(offer, left_s):
-                raise refusal if fault is None or left_s < math.inf else fault
+            if refusal := option.station.refusal(call, offer.ticket, offer.wait_s, left_s):
+                raise fault if fault and fault.status == 429 else refusal
             try:
                 return await self._take(offer, why, left_s, found)
             except (Busy, Late, Rejected):
@@ -129,15 +128,6 @@ class Journey:
         if pin.version:
             return [option for option in options if _may_serve(option, pin, self._call)]
         return [option for option in options if option.station.name == pin.endpoint and not option.failures] or options
-
-    def _refusal(self, offer: Offer, patience_s: float) -> Busy | None:
-        """Under `fair` a call is refused only if it could never go, or the provider says not before its deadline."""
-        call, station = self._call, offer.option.station
-        barred_s = provider_wait(station.door.gate, offer.ticket, time.time())
-        allowed_s = call.within_s if call.last_start > call.deadline else call.deadline - time.time()
-        if offer.wait_s > patience_s or offer.wait_s == math.inf or barred_s > max(0.0, allowed_s):
-            return Busy(call, station.name, offer.wait_s)
-        return None
 
     async def _take(self, offer: Offer, why: str, patience_s: float, found: list[Offer]) -> Response:
         call, option, ticket = self._call, offer.option, offer.ticket
@@ -186,6 +176,7 @@ class Journey:
             if not await station.door.enter(offer.ticket, 0):
                 raise Busy(call, station.name, 0)
             station.figures.count(call, "hedged")
+            call.line.served.hedged = True
             call.line.decide("route.hedged", True, f"A slow call to {slow.station.name!r} was sent a second time.")
             return await attempt.run()
 
@@ -231,4 +222,6 @@ def _may_serve(option: Option, pin: Pin, call: Call) -> bool:
     if station.name == pin.endpoint or pin.version in (asked, station.versions.get(asked)):
         return True
     first = call.settings.endpoints.get(pin.endpoint or "")
-    return asked not in station.versions and bool(first and not station.is_llama and first.model == station.endpoint.model)
+    return asked not in station.versions and bool(
+        first and not station.is_llama and first.model == station.endpoint.model
+    )

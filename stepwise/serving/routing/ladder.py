@@ -50,7 +50,7 @@ class Ladder:
         if rung.endpoint:
             return None if pin else await serve([rung.endpoint], None)
         if rung.kind == "cache":
-            return self._answers and await Answers(self._call, rung.seconds).recall(pin)
+            return await Answers(self._call, rung.seconds).recall(pin) if self._answers else None
         return await serve(self._listed, rung.seconds) if isinstance(problem, Busy) else None
 
 

@@ -59,14 +59,18 @@ class Reading:
     async def _more(self) -> None:
         data = await self.response.body.read()
         self._held += data
+        self.note(data)
+
+    def note(self, data: bytes) -> None:
+        """Take in bytes that someone else has read."""
         self._size += len(data)
         self.drained = not data
         for text in self._payloads.feed(data):
             self.ended |= text == b"[DONE]" or not self.streamed
             with suppress(*MALFORMED):
-                self._note(json.loads(text))
+                self._note_payload(json.loads(text))
 
-    def _note(self, payload: Json) -> None:
+    def _note_payload(self, payload: Json) -> None:
         kind = payload.get("type") or ""
         whole = next((part for name in ("message", "response") if isinstance(part := payload.get(name), dict)), payload)
         if (error := whole.get("error")) or kind == "error":

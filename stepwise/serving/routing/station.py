@@ -14,13 +14,13 @@ import httpx2
 
 from stepwise.sections.routes import IN_PROCESS, Endpoint
 from stepwise.serving.admission.door import Door
-from stepwise.serving.admission.forecast import forecast
+from stepwise.serving.admission.forecast import forecast, provider_wait
 from stepwise.serving.admission.ledger import Ledger
 from stepwise.serving.admission.tickets import Limits, Room, Ticket
 from stepwise.serving.bodies import Json, read_all
 from stepwise.serving.client import fetch
 from stepwise.serving.formats import MALFORMED
-from stepwise.serving.history import digest
+from stepwise.serving.routing import metrics
 from stepwise.serving.routing.books import ledger_for
 from stepwise.serving.routing.call import Call
 from stepwise.serving.routing.figures import Figures
@@ -29,7 +29,7 @@ from stepwise.serving.routing.hedging import Hedging
 from stepwise.serving.routing.memory import memory_of
 from stepwise.serving.routing.pace import Pace
 from stepwise.serving.routing.refusals import Again, Busy, Late
-from stepwise.serving.targets import KEY_HEADERS, Target, health_url
+from stepwise.serving.targets import KEY_HEADERS, Target, health_url, key_of
 from stepwise.serving.threads import shared
 from stepwise.settings import Settings
 
@@ -50,8 +50,7 @@ class Station:
     def __init__(self, name: str, endpoint: Endpoint, ledger: Ledger, reserves: bool) -> None:
         self.name, self.endpoint, self.ledger = name, endpoint, ledger
         self.is_llama = endpoint.kind == "llama.cpp"
-        # A llama-server has one set of slots, whichever model a call names.
-        self.key = digest(endpoint.url or str(endpoint.path or name), None if self.is_llama else endpoint.model)
+        self.key = key_of(name, endpoint)
         self.pace, self.health, self.hedging = Pace(), Health(), Hedging()
         self.context = endpoint.context
         self.lacks = {feature for feature in ("tools", "schemas", "images") if getattr(endpoint, feature) is False}
@@ -66,6 +65,7 @@ class Station:
         task_room = _room(endpoint.tasks, None, endpoint.tasks_per_minute, None)
         self.task_door = Door(Limits(task_room, reserve), ledger, f"tasks/{self.key}")
         self.figures = Figures(name, endpoint, self.key, ledger, (self.door, self.task_door), self.health, self.pace)
+        metrics.register()
 
     async def look(self, target: Target, *, compared: bool) -> None:
         """Bring up to date what a choice rests on. A lone endpoint that is up is not checked."""
@@ -85,12 +85,20 @@ class Station:
     def wait_s(self, call: Call, ticket: Ticket) -> float:
         return max(forecast(self.door.gate, ticket, time.time()), self._task_wait_s(call, ticket))
 
+    def refusal(self, call: Call, ticket: Ticket, wait_s: float, patience_s: float) -> Busy | None:
+        """Even with endless patience, a call is refused if the provider bars it until past its deadline."""
+        now = time.time()
+        allowed_s = call.within_s if call.last_start > call.deadline else max(0.0, call.deadline - now)
+        barred = provider_wait(self.door.gate, ticket, now) > allowed_s
+        crowded = self.door.gate.lanes.counts[ticket.class_rank] >= call.policy.max_queue
+        if wait_s > patience_s or wait_s == math.inf or barred or (crowded and not memory_of(call.line.task).admitted):
+            return Busy(call, self.name, wait_s)
+        return None
+
     async def enter(self, call: Call, ticket: Ticket, patience_s: float) -> None:
         """Wait for a place. `patience_s` is how long the overload policy allows."""
         began, memory = time.time(), memory_of(call.line.task)
         until = min(began + (EARLY_WAIT_S if ticket.early else patience_s), call.last_start)
-        if self.door.gate.lanes.counts[ticket.class_rank] >= call.policy.max_queue and not memory.admitted:
-            raise Busy(call, self.name, self.wait_s(call, ticket))
         if ticket.early:
             call.line.when_asked(partial(self.door.asked_for, ticket))
         self.figures.wake()
@@ -133,7 +141,8 @@ class Station:
         try:
             async with asyncio.timeout(CHECK_S):
                 began = time.monotonic()
-                response = await fetch(url, target.headers, None, CHECK_S, local=self.endpoint.is_local)
+                local, lasting = self.endpoint.is_local, not self.is_llama
+                response = await fetch(url, target.headers, None, CHECK_S, local=local, lasting=lasting)
                 self.pace.tripped(time.monotonic() - began)
                 data = await read_all(response.body)
         except TimeoutError:  # a busy server may be slow to say, so only its calls can show that it is down
