@@ -98,6 +98,7 @@ class _Timed:
             self.items.append(item)
             if self.span.first_token_ms is None:
                 self.span.first_token_ms = self.here.step.run.recorder.now() - self.span.start_ms
+                spans.mark(self.plan.request, self.span, item)
         return item
 
     async def leave(self, error: BaseException | None) -> None:

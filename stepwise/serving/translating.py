@@ -14,6 +14,6 @@ def outgoing(target: Target, form: Format, body: Json) -> Json:
     try:
         if target.form != form or not target.takes_marks:
             body = without_marks(body)
-        return translate_request(body, form, target.form) | {"model": target.endpoint.model or body["model"]}
+        return translate_request(body | {"model": target.endpoint.model or body["model"]}, form, target.form)
     except MALFORMED as error:
         raise Untranslatable(f"a request that is not well formed ({type(error).__name__})") from error

@@ -4,6 +4,8 @@ import pytest
 
 from stepwise.serving import targets
 from tests.serving import models
+from tests.serving.crowd import Crowd
+from tests.serving.desk import Desk, Remote
 from tests.serving.llama import Llama
 from tests.serving.strict import Strict
 
@@ -60,3 +62,23 @@ def forget_servers():
     """A later test's server may be given the port of an earlier llama-server."""
     yield
     targets.llama_hosts.clear()
+
+
+@pytest.fixture
+def desk():
+    """Starts stand-ins with slots: on a thread, or with `remote` as a process."""
+    started = []
+
+    def start(name="desk", *, remote=False, **options):
+        started.append((Remote if remote else Desk)(name=name, **options))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.close()
+
+
+@pytest.fixture
+def crowd():
+    with Crowd() as callers:
+        yield callers

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from stepwise.private import make_folder
 from stepwise.serving.admission.ledger import Rows, Unavailable
 
 T = TypeVar("T")
@@ -57,8 +58,7 @@ class SqliteBook:
             await asyncio.sleep(0.001)
 
     def _open(self) -> sqlite3.Connection:
-        for folder in (self.path.parent.parent, self.path.parent):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+        make_folder(self.path.parent)
         database = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
         database.executescript(_SCHEMA)
         self._database = database

@@ -26,13 +26,15 @@ class Offer:
 
 
 def offers(call: Call, options: Sequence[Option]) -> list[Offer]:
-    """An endpoint that is not measured is taken to be as fast as the first that is, so it gets its chance."""
+    """An endpoint that is not measured is taken to be as fast as the first that is, and as far as the farthest."""
     measured = [option.station.pace.serving_s(call) for option in options]
     assumed_s = next((each for each in measured if each is not None), UNMEASURED_S)
+    farthest_s = max(option.station.pace.round_trip_s for option in options)
     found = []
     for option, serving_s in zip(options, measured, strict=True):
         station = option.station
-        service_s = station.pace.round_trip_s + (assumed_s if serving_s is None else serving_s)
+        trip_s = station.pace.round_trip_s
+        service_s = (trip_s or farthest_s) + assumed_s if serving_s is None else trip_s + serving_s
         ticket = station.ticket(call, option.target, service_s)
         found.append(Offer(option, ticket, station.wait_s(call, ticket)))
     return found

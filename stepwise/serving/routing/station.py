@@ -140,19 +140,24 @@ class Station:
             return True
         try:
             async with asyncio.timeout(CHECK_S):
+                if not self.health.checked:  # the first request also pays for a handshake
+                    await self._ask(url, target)
                 began = time.monotonic()
-                local, lasting = self.endpoint.is_local, not self.is_llama
-                response = await fetch(url, target.headers, None, CHECK_S, local=local, lasting=lasting)
+                status, data = await self._ask(url, target)
                 self.pace.tripped(time.monotonic() - began)
-                data = await read_all(response.body)
         except TimeoutError:  # a busy server may be slow to say, so only its calls can show that it is down
             return self.health.up
         except httpx2.HTTPError:
             return False
-        if self.is_llama and response.status == 200:
+        if self.is_llama and status == 200:
             with suppress(*MALFORMED):
                 self._take_in(json.loads(data))
-        return response.status < 500 or response.status == 501
+        return status < 500 or status == 501
+
+    async def _ask(self, url: str, target: Target) -> tuple[int, bytes]:
+        local, lasting = self.endpoint.is_local, not self.is_llama
+        response = await fetch(url, target.headers, None, None, local=local, lasting=lasting)
+        return response.status, await read_all(response.body)
 
     def _take_in(self, props: Json) -> None:
         """What the settings say goes before what the server says."""
