@@ -93,7 +93,8 @@ class Making:
             if entry.early and not entry.usable and request.key:
                 table.failed.add(request.key)
         self.host.early.discard(entry.done)
-        held = request.pooled or (entry.work.served and entry.work.served.tier)
+        served = entry.work.served  # the time of a call that we held or sent elsewhere says nothing of its host
+        held = request.pooled or (served and (served.tier or served.held_ms or served.endpoint))
         timed = request.kind == "model" and error is None and not held
         self.host.arrive(self.departure, request.name if timed else None, entry.work.output_tokens)
 
