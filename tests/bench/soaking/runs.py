@@ -20,7 +20,7 @@ import stepwise
 from tests.bench.soaking.graphs import Refused
 
 CALLERS = 50
-QUESTIONS = ["a late parcel", "a double charge", "a broken lid", "something unusual"]
+QUESTIONS = ["a late parcel", "a double charge", "a broken lid", "a lost code", "a wrong size", "something unusual"]
 CANCELLED_SHARE = 0.15
 NAMED = (stepwise.StepwiseError, openai.APIError, httpx2.TransportError, requests.RequestException)
 NAMED += (http.client.HTTPException,)
