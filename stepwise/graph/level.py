@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from langgraph._internal._constants import CONF, CONFIG_KEY_RESUMING, PUSH
 from langgraph.constants import START
+from langgraph.errors import GraphDrained
 
 from stepwise import libraries, scopes
 from stepwise.calls.context import active
@@ -78,6 +79,7 @@ class Loop(NamedTuple):
     interrupt_after: Any
     step: int
     stop: int
+    control: Any
 
     @classmethod
     def of(cls, loop: Any) -> Loop:
@@ -182,6 +184,8 @@ class Level:
     async def close(self, io: Sync, loop: Any, error: BaseException | None) -> None:
         if loop.status == "out_of_steps":
             error = error or StepwiseError("GraphRecursionError")
+        elif loop.status == "draining":  # like the above, it is raised only once the loop has been left
+            error = error or GraphDrained()
         self.outcome = loop.output, error
         self.run.table.count(self.impure)
         self.steps = {}

@@ -36,6 +36,12 @@ def _interrupt(r: Reader, value: Any, **options: Any) -> Unknown:
     return Unknown()
 
 
+@knows("langgraph.runtime.RunControl.request_drain")
+def _drain(r: Reader, control: Any, reason: Any = None) -> None:
+    r.block("interrupt", "it asks the run to drain")
+    r.busy = True
+
+
 @knows("langgraph.types.Send")
 def _send(r: Reader, node: Any, arg: Any, **options: Any) -> Any:
     send = objects.blank(r, Send)

@@ -64,7 +64,7 @@ class Walk:
         self.settings = r.settings
         self.context: dict[str, Any] = {}
         self.is_async = False
-        self.cached = False
+        self.cached = self.draining = False
         self.progress: Callable[[], None] = lambda: None
         self.nested = bool(path)
         self._shapes: dict[str, Shape] = {}
@@ -162,6 +162,8 @@ class Walk:
             raise self.stop("budget", f"more than {MAX_TASKS} tasks run in one superstep", done[0].name)
         if self.tasks and self.superstep > self.last_superstep:
             raise self.stop("recursion-limit", "the run is about to reach its recursion limit", self.tasks[0].name)
+        if self.tasks and self.draining:
+            raise self.stop("interrupt", "the run was asked to drain", self.tasks[0].name)
         for task in self.tasks:
             self.check_before(task.name)
 
@@ -197,6 +199,7 @@ def live(r: RunReader, level: Level) -> Walk:
     walk.values = {key: loop.channels[key].get() for key in walk.keys if loop.channels[key].is_available()}
     walk.triggers = state.Triggers(walk.nodes, walk.specs, loop.channels)
     walk.laps, walk.superstep, walk.last_superstep = Counter(level.laps), loop.step, loop.stop
+    walk.draining = loop.control is not None and loop.control.drain_requested
     walk.before, walk.after, walk.settings, walk.is_async = (
         loop.interrupt_before,
         loop.interrupt_after,
