@@ -9,13 +9,20 @@ from stepwise.errors import StepwiseError
 from stepwise.scopes import scope
 
 if TYPE_CHECKING:
+    from stepwise.background.client import Job, submit
     from stepwise.calls.declared import harmless, read_only
     from stepwise.graph.wrapper import wrap
 
-__all__ = ["StepwiseError", "harmless", "read_only", "scope", "wrap"]
+__all__ = ["Job", "StepwiseError", "harmless", "read_only", "scope", "submit", "wrap"]
 
 # Loaded on first use, so that `stepwise --help` does not import LangGraph.
-_HOMES = {"wrap": "graph.wrapper", "read_only": "calls.declared", "harmless": "calls.declared"}
+_HOMES = {
+    "submit": "background.client",
+    "Job": "background.client",
+    "wrap": "graph.wrapper",
+    "read_only": "calls.declared",
+    "harmless": "calls.declared",
+}
 
 
 def __getattr__(name: str) -> Any:

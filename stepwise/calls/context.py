@@ -98,6 +98,9 @@ class Here(NamedTuple):
 current: ContextVar[Here | None] = ContextVar("stepwise", default=None)
 
 
+PARKED = "stepwise parked this job"  # the text of whatever unwinds a durable job, which a trace shows as a pause
+
+
 class Abandon(BaseException):
     """Ends an early call. It is no `Exception`, so that no SDK retries it and no `except` swallows it."""
 
@@ -105,7 +108,7 @@ class Abandon(BaseException):
 def active() -> Here | None:
     """Where a tap is, unless it is outside any wrapped run or in a task that outlived one."""
     here = current.get()
-    return None if here is None or (here.step.run.table.closed and not here.early) else here
+    return None if here is None or (here.step.run.table.left and not here.early) else here
 
 
 @contextmanager

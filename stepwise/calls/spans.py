@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from stepwise.calls.context import Abandon, Here, at
+from stepwise.calls.context import PARKED, Abandon, Here, at
 from stepwise.calls.request import Request
 from stepwise.calls.table import Entry
 from stepwise.trace.model import Span, Status
@@ -22,7 +22,7 @@ def outcome(error: BaseException | None) -> tuple[Status, str | None]:
     if error is None:
         return "ok", None
     names = {cls.__name__ for cls in type(error).__mro__}
-    if "GraphBubbleUp" in names:
+    if "GraphBubbleUp" in names or error.args[:1] == (PARKED,):
         return "ok" if "ParentCommand" in names else "paused", None
     if isinstance(error, asyncio.CancelledError | GeneratorExit | KeyboardInterrupt | Abandon):
         return "cancelled", None

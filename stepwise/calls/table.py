@@ -32,6 +32,7 @@ class Entry:
         self.takers = 0
         self.on_taken: list[Callable[[], object]] = []
         self.taker: Any = None  # the step that last asked for it
+        self.asker: Any = None  # that step, or the `@task` in it
         self.waiters = 0
         self.ended = False
         self.usable = True
@@ -73,6 +74,12 @@ class Table:
         self.arrivals = 0  # tells the scout that the real run moved while it was reading
         self.recalled: set[bytes] = set()  # the reads looked up in the cache across runs
         self.closed = False
+        self.parked = False  # its durable job is unwinding, and a call that went by the taps would be sent
+
+    @property
+    def left(self) -> bool:
+        """Whether the taps have no more part in the run."""
+        return self.closed and not self.parked
 
     def count(self, effect: Effect) -> None:
         if effect:

@@ -14,9 +14,9 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from stepwise.cli.loading import describe, load_graph
 from stepwise.cli.outcomes import comparable
 from stepwise.errors import StepwiseError
+from stepwise.graph.loading import async_only, describe, load_graph
 from stepwise.trace.recorder import listen
 
 
@@ -25,7 +25,7 @@ def trial(target: str, value: Any, options: dict[str, Any], use_async: bool) -> 
 
     graph = stepwise.wrap(load_graph(target), **options)
     config: Any = {"configurable": {"thread_id": str(uuid.uuid4())}} if graph.checkpointer else None
-    use_async = use_async or _async_only(graph)
+    use_async = use_async or async_only(graph)
     outcome: dict[str, Any]
     with listen() as traces:
         began = time.perf_counter()
@@ -36,19 +36,6 @@ def trial(target: str, value: Any, options: dict[str, Any], use_async: bool) -> 
         else:
             elapsed, outcome = time.perf_counter() - began, {"result": result}
     return {"ms": elapsed * 1000, "outcome": comparable(outcome), "run": traces[-1].id if traces else None}
-
-
-def _async_only(graph: Any) -> bool:
-    """Decided beforehand, because trying `invoke` first would repeat the side effects up to its failure."""
-    parts = [node.bound for node in graph.nodes.values()]
-    for branches in getattr(getattr(graph, "builder", None), "branches", {}).values():
-        parts += [branch.path for branch in branches.values()]
-    parts += [tool for part in list(parts) for tool in getattr(part, "tools_by_name", {}).values()]
-    for part in parts:
-        coroutine = getattr(part, "afunc", None) or getattr(part, "coroutine", None)
-        if coroutine and not getattr(part, "func", None):
-            return True
-    return any(_async_only(subgraph) for _, subgraph in graph.get_subgraphs())
 
 
 def main(request: Path, reply: Path) -> None:

@@ -115,6 +115,7 @@ class Level:
         self.ticked_ms = 0.0
         self.running = 0  # at 0 LangGraph may be changing the channels, so the scout keeps out
         self.impure = Effect.NONE
+        self.effects = Effect.NONE  # of the steps that have finished
         self.looking: asyncio.Future[None] | None = None
         self.outcome: tuple[Any, BaseException | None] | None = None
         run.note(run.notes.level, self)

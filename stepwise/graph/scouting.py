@@ -26,6 +26,7 @@ from stepwise.graph.launching import Launcher
 from stepwise.graph.marker import LONG_READING, LONGEST_WAIT, QUICK_READING, Record
 from stepwise.graph.outlook import Outlook, due, waits_of_step
 from stepwise.graph.reading import Overtaken, Unread
+from stepwise.pooling.keeping import keeper
 from stepwise.scout.source import is_framework
 from stepwise.trace.model import Decision
 
@@ -52,7 +53,8 @@ class Scouting:
         settings = self.settings
         useful = settings.call_ahead or settings.merge or settings.early_steps or settings.early_tools
         self.off = settings.mode == "off" or not useful
-        self.awake = not self.off and not record.dormant(settings)
+        self.thorough = keeper.get() is not None  # a durable job parks only in a step that was read before it ran
+        self.awake = not self.off and (self.thorough or not record.dormant(settings))
         self.learning = settings.speculate or settings.mode == "observe"
         self.busy = False  # the real run has made a call or had an effect
         self.looked_ms = 0.0
@@ -74,6 +76,10 @@ class Scouting:
         self._hurried = 0  # supersteps in a row that took no time and made no call
         self._keys: set[bytes | None] = set()
         self._fruitful = False
+
+    @property
+    def idle(self) -> bool:
+        return self.off or not (self._wake.is_set() or self._lock.locked())
 
     def give_up(self) -> None:
         self.off, self.awake, self.outlooks = True, False, []
@@ -118,7 +124,7 @@ class Scouting:
         """Judge a loop's running steps by remembered readings. Gives the reading to wait for, if one is needed."""
         self._real_run_waits.clear()
         self.run.table.arrivals += 1
-        if self._hurried >= HURRIED_TICKS and not self.run.table.entries:
+        if self._hurried >= HURRIED_TICKS and not (self.run.table.entries or self.thorough):
             self._race(level, cause)
             return None
         with suppress(Unread):
@@ -139,7 +145,7 @@ class Scouting:
             if self.learning and unsure:
                 return True
             reads = reads if step.effects_before(None) else []
-        if any(not entry.takers for entry in reads):
+        if any(not entry.takers for entry in reads) or (self.thorough and step.verdict is None):
             return True
         if fuel is None:
             return is_users(step.bound)

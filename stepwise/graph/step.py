@@ -12,6 +12,7 @@ import copy
 import dataclasses
 import sys
 from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from langgraph.constants import START
@@ -45,6 +46,7 @@ class Made:
         self.own = False
         self.reading: Callable[[], None] | None = None
         self.places: list[tuple[str, int]] = []
+        self.stack: list[tuple[str, int]] = []  # the user's lines that led to it, in a durable job
         self.uid: Hashable = None
 
 
@@ -63,6 +65,8 @@ class Step:
         self.made: list[Made] = []
         self.raced = False  # it began before it was read
         self.surprises = 0
+        self.varies = False  # it has sent a prompt with a time or a random value in it
+        self.effects = Effect.NONE  # all that it may have done so far, which running it again would repeat
         self.being_read = 0
         self.children: list[Level] = []
         self.pristine: Pristine = {}
@@ -160,7 +164,8 @@ class Step:
             return
         effect = Effect.WORLD if error else self.effects_before(None)
         with run.table.lock:
-            run.table.count(effect)
+            self._count(effect)
+            level.effects = max(level.effects, self.effects, *(child.effects for child in self.children))
             run.table.arrivals += 1
             level.impure = max(level.impure, effect)
             level.running -= self.task.id in level.steps and level.running > 0
@@ -193,8 +198,9 @@ class Step:
         with run.table.lock:
             call = None if again else owner._foreseen(request)
             request.shared &= again is not None or self.serves_several(request, call)
+            owner.varies |= not (call or again) and owner._expects_a_varying_prompt()
             if not (again or here.aside):
-                run.table.count(owner.effects_before(call))
+                owner._count(owner.effects_before(call))
             # The user's code that runs early may be waiting for a lock that this caller holds.
             locked = request.transparent and call is not None and any(not limit.calls for limit in call.limits)
             wanted = call.entry if call else None
@@ -208,10 +214,12 @@ class Step:
                 )
             if not again:
                 owner.made.append(made)
-            made.entry.taker = owner
+            made.entry.taker, made.entry.asker = owner, self
             expected = call is not None and call.certain and not any(call.hold)
             owner.surprises += not expected
             run.table.arrivals += not expected or owner.being_read > 0 or run.scouting.learning
+        if run.scouting.thorough:
+            made.stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in _users_frames(here)]
         if run.scouting.arrived(made, expected=expected or bool(again) or here.aside):
             owner._note_frames(made, here)
             made.reading = run.scouting.glance(owner.level, made)
@@ -224,6 +232,10 @@ class Step:
     def _foreseen(self, request: Request) -> Foreseen | None:
         calls = (call for found in self.verdict or () for call in found.calls)
         return next((call for call in calls if not call.made and call.request.key == request.key), None)
+
+    def _expects_a_varying_prompt(self) -> bool:
+        calls = (call for found in self.verdict or () for call in found.calls)
+        return any(call.request.kind == "model" and not (call.request.key or call.needs) for call in calls)
 
     def effects_before(self, until: Foreseen | None) -> Effect:
         """What may have happened since the last call that was made: up to `until`, or up to the step's end."""
@@ -241,14 +253,22 @@ class Step:
 
     def moved_on(self) -> None:
         """It has called a subgraph, whose reads must not be served from before what it did so far."""
-        self.run.table.count(self.effects_before(None))
+        self._count(self.effects_before(None))
+
+    def _count(self, effect: Effect) -> None:
+        self.effects = max(self.effects, effect)
+        self.run.table.count(effect)
 
     def _note_frames(self, made: Made, here: Here) -> None:
         live: dict[tuple[str, int], Live] = {}
-        for frame in frames_above(sys._getframe()) + here.frames:
+        for frame in _users_frames(here):
             code = frame.f_code
-            if not is_framework(frame.f_globals.get("__name__", "")):
-                made.places.append((code.co_filename, frame.f_lineno))
-                live.setdefault((code.co_filename, code.co_firstlineno), Live(frame.f_lineno, dict(frame.f_locals)))
+            made.places.append((code.co_filename, frame.f_lineno))
+            live.setdefault((code.co_filename, code.co_firstlineno), Live(frame.f_lineno, dict(frame.f_locals)))
         made.span.site = made.span.site or next((f"{file}:{line}" for file, line in made.places), None)
         self.live = made, live, {}, contextvars.copy_context()
+
+
+def _users_frames(here: Here) -> list[FrameType]:
+    frames = frames_above(sys._getframe(1)) + here.frames
+    return [frame for frame in frames if not is_framework(frame.f_globals.get("__name__", ""))]

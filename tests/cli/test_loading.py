@@ -3,8 +3,9 @@ import sys
 import pytest
 
 from stepwise.cli import loading
-from stepwise.cli.loading import load_graph, load_input
+from stepwise.cli.loading import load_input
 from stepwise.errors import StepwiseError
+from stepwise.graph.loading import load_graph
 
 APP = """
 from types import SimpleNamespace

@@ -1,0 +1,137 @@
+"""LangGraph's checkpoints, in the queue's database.
+
+Its own savers would do but for two things that must be in a checkpoint's transaction: the test that this leg still
+has the job, and dropping the answers that a finished step has used.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import enum
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple, writes_sort_key
+from langgraph.checkpoint.serde import jsonplus
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
+from langgraph.constants import START
+from pydantic import BaseModel
+
+from stepwise.background import queue
+from stepwise.background.database import Database
+from stepwise.background.journal import Journal, Parked
+from stepwise.background.tables import checkpoints
+from stepwise.errors import StepwiseError
+from stepwise.graph import standing
+from stepwise.graph.step import Step
+
+_INSERT = checkpoints.insert()
+_IN_NAMESPACE = (checkpoints.c.job == sa.bindparam("of")) & (checkpoints.c.namespace == sa.bindparam("space"))
+_LATEST = sa.select(sa.func.max(checkpoints.c.checkpoint)).where(_IN_NAMESPACE, checkpoints.c.task.is_(None))
+_ROWS = sa.select(*checkpoints.c["checkpoint", "task", "data"]).where(_IN_NAMESPACE).order_by(checkpoints.c.place)
+_ROWS = _ROWS.where(checkpoints.c.checkpoint == sa.func.coalesce(sa.bindparam("id"), _LATEST.scalar_subquery()))
+
+
+class _DataClasses:
+    """By default a checkpoint may name any function to call. Here it may name only a loaded class that holds data."""
+
+    def __contains__(self, key: tuple[str, str]) -> bool:
+        cls = getattr(sys.modules.get(key[0]), key[1], None)
+        return isinstance(cls, type) and (
+            issubclass(cls, BaseModel | enum.Enum | tuple) or dataclasses.is_dataclass(cls)
+        )
+
+
+_hook = jsonplus._create_msgpack_ext_hook(_DataClasses())  # type: ignore[arg-type]
+_SERDE = jsonplus.JsonPlusSerializer(__unpack_ext_hook__=_hook)
+
+
+class Checkpoints(BaseCheckpointSaver[int]):
+    """One leg's."""
+
+    def __init__(self, database: Database, turn: queue.Turn, journal: Journal) -> None:
+        super().__init__(serde=_SERDE)
+        self.unwound: set[str] = set()  # the tasks that parking cut short, whose writes count for nothing
+        self._database, self._turn, self._journal = database, turn, journal
+        self._lock = threading.Lock()
+        self._unsaved: list[dict[str, Any]] = []
+        self._empty = turn.leg == 0
+
+    def with_allowlist(self, extra_allowlist: Any) -> Checkpoints:
+        return self
+
+    def get_tuple(self, config: Any) -> CheckpointTuple | None:
+        if self._empty:
+            return None
+        space, id = config["configurable"].get("checkpoint_ns", ""), config["configurable"].get("checkpoint_id")
+        with self._database.read() as connection:
+            rows = connection.execute(_ROWS, {"of": self._turn.job, "space": space, "id": id}).all()
+        records = {row.task: self.serde.loads_typed(("msgpack", row.data)) for row in rows}
+        if (saved := records.pop(None, None)) is None:
+            return None
+        tasks = sorted(records, key=lambda task: writes_sort_key(records[task]["path"], task))
+        writes = [(task, channel, value) for task in tasks for channel, value in records[task]["writes"]]
+        parent = self._config(space, saved["parent"]) if saved["parent"] else None
+        return CheckpointTuple(
+            self._config(space, rows[0].checkpoint), saved["checkpoint"], saved["metadata"], parent, writes
+        )
+
+    def put(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
+        if self._journal.closed:
+            raise Parked
+        space, parent = config["configurable"].get("checkpoint_ns", ""), config["configurable"].get("checkpoint_id")
+        self._add(space, checkpoint["id"], None, {"checkpoint": checkpoint, "metadata": metadata, "parent": parent})
+        if metadata["step"] > 0 or space:  # until a step has run, the job's input is checkpoint enough
+            self.flush(lambda step: step.finished and not step.failed and standing.namespace(step) == space)
+        return self._config(space, checkpoint["id"])
+
+    def put_writes(self, config: Any, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = "") -> None:
+        # An exception's text can hold a key, and a step that raised one runs again anyway.
+        if task_id in self.unwound or any(channel in (ERROR, INTERRUPT) for channel, _ in writes):
+            return
+        place = config["configurable"]
+        record = {"path": task_path, "writes": list(writes)}
+        self._add(place.get("checkpoint_ns", ""), place["checkpoint_id"], task_id, record)
+        if not task_path.endswith(START):
+            self.flush(lambda step: step.task.id == task_id)
+
+    def flush(self, covers: Callable[[Step], bool]) -> None:
+        """Store what is pending, which holds the outcome of the steps that `covers` accepts."""
+        with self._lock, self._database.write() as connection:
+            if not queue.change(connection, self._turn, crashes=0):
+                self._journal.closed = True
+                raise Parked
+            self.save(connection)
+            self._journal.drop(connection, self._journal.taken_by(covers))
+
+    def save(self, connection: sa.Connection) -> None:
+        rows, self._unsaved, self._empty = self._unsaved, [], False
+        if rows:
+            connection.execute(_INSERT, rows)
+
+    def _add(self, space: str, checkpoint: str, task: str | None, record: dict[str, Any]) -> None:
+        try:
+            _, data = self.serde.dumps_typed(record)
+        except TypeError as error:
+            raise StepwiseError(f"The state cannot be checkpointed: {error}. Keep only data in it.") from None
+        with self._lock:
+            row = {"job": self._turn.job, "namespace": space, "checkpoint": checkpoint, "task": task, "data": data}
+            self._unsaved.append(row)
+
+    def _config(self, space: str, id: str) -> Any:
+        return {"configurable": {"thread_id": self._turn.job, "checkpoint_ns": space, "checkpoint_id": id}}
+
+    async def aget_tuple(self, config: Any) -> CheckpointTuple | None:
+        return await asyncio.to_thread(self.get_tuple, config)
+
+    async def aput(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
+        return await asyncio.to_thread(self.put, config, checkpoint, metadata, new_versions)
+
+    async def aput_writes(
+        self, config: Any, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
+    ) -> None:
+        await asyncio.to_thread(self.put_writes, config, writes, task_id, task_path)

@@ -1,0 +1,199 @@
+"""One stretch of a job on a worker: from its checkpoint to its end, a failure, or a call that waits for a batch.
+
+At such a call the job parks if its running steps may start again. Otherwise it waits where it is, on its own
+thread, and gives its place among the worker's running jobs to another.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, cast
+
+import sqlalchemy as sa
+from langgraph.errors import GraphDrained, GraphRecursionError
+
+from stepwise import scopes
+from stepwise.background import values
+from stepwise.background.batching import Batching
+from stepwise.background.checkpoints import Checkpoints
+from stepwise.background.database import Unavailable
+from stepwise.background.journal import Call, Journal, Parked, Waiter
+from stepwise.background.places import Place
+from stepwise.background.queue import Queue, Turn, change
+from stepwise.background.running import Invocation, Program
+from stepwise.errors import StepwiseError, log
+from stepwise.graph import standing
+from stepwise.graph.loading import describe
+from stepwise.graph.run import Run
+from stepwise.pooling.keeping import keeper
+from stepwise.trace.model import Decision
+
+QUIET_S = 0.02  # with no call coming or going, before the run is looked at
+GATHER_S = 2.0  # the longest wait for calls that are about to come
+PATIENCE_S = 5.0  # the longest wait for other steps, before the calls so far join their pools
+LONGEST_BACKOFF_S = 300
+_PASSING = (408, 409, 429)
+_FIX = "Move the effect to a step of its own, or declare the code read_only or harmless."
+_CHANGED = "it asked something else when it was resumed, so its prompt depends on the time, chance or a read"
+
+
+class Leg:
+    def __init__(
+        self,
+        job: sa.Row[Any],
+        program: Program,
+        queue: Queue,
+        batching: Batching,
+        place: Place,
+        stirred: Callable[[Leg], object],
+    ) -> None:
+        self.job, self.turn, self.place = job, Turn(job.id, job.leg), place
+        self.journal = Journal(job, batching, place, lambda: stirred(self))
+        self.waiting = False
+        self._queue, self._database = queue, queue.database
+        self._checkpoints = Checkpoints(queue.database, self.turn, self.journal)
+        self._invocation = Invocation(program, job.id, self._checkpoints)
+        self._needed: list[Call] | None = None  # set when it parks
+        self._unsteady: set[str] = set()  # the tasks that asked something else when they were resumed
+
+    # On its own thread
+
+    def run(self, value: Any, attempts: int) -> None:
+        try:
+            if self.turn.leg:
+                with self._database.read() as connection:
+                    self.journal.load(connection)
+            result = values.pack_result(self._output(value))
+        except Unavailable:
+            raise
+        except (Parked, GraphDrained):
+            self._pause()
+        except BaseException as error:
+            self._pause() if self.journal.closed else self._fail(error, attempts)
+        else:
+            self._pause() if self.journal.closed else self._queue.finish(self.turn, result)
+
+    def _output(self, value: Any) -> Any:
+        left_s = self.job.deadline - time.time()
+        scope = scopes.Scope("background", left_s if left_s > 0 else self.job.within_s, chosen=True)
+        scopes.current.set(scope.narrowed(self.job.scope, trusted=True))
+        keeper.set(self.journal)
+        return self._invocation.output(value)
+
+    def _pause(self) -> None:
+        with self._database.write() as connection:
+            if not change(connection, self.turn, crashes=0):
+                return
+            self._checkpoints.save(connection)
+            if self._needed is None:
+                self._queue.again(connection, self.turn.holds)
+                return
+            self.journal.save(connection, self._needed)
+            self._queue.park(connection, self.turn)
+
+    def _fail(self, error: BaseException, attempts: int) -> None:
+        text = f"{error}" if isinstance(error, StepwiseError) else describe(error)
+        failures = self.job.failures + 1
+        with self._database.write() as connection:
+            if not change(connection, self.turn, failures=failures, error=values.scrubbed(text), crashes=0):
+                return
+            self._checkpoints.save(connection)
+            self.journal.drop(connection, self.journal.taken_by(lambda step: step.failed))  # a retry asks afresh
+            if failures < attempts and _may_pass(error):
+                self._queue.again(connection, self.turn.holds, delay_s=min(2 ** (failures - 1), LONGEST_BACKOFF_S))
+                return
+            self._queue.set_aside(connection, self.turn.holds)
+        log.warning("Job %s is set aside: %s", self.job.id, values.scrubbed(text))
+
+    # On the worker's
+
+    def tend(self) -> bool:
+        """Decide for the calls that wait, and say whether to look again soon."""
+        with self.journal.lock:
+            waiters = [waiter for waiter in self.journal.waiters if not waiter.future.done()]
+            if not waiters or self.journal.closed:
+                return False
+            now, asked = time.monotonic(), [waiter for waiter in waiters if not waiter.line.ahead]
+            quiet_s, run = now - self.journal.changed, cast(Run, waiters[0].here.step.run)
+            resting = bool(asked) and quiet_s >= QUIET_S and len(waiters) == len(self.journal.waiters)
+            resting = resting and standing.at_rest(run, [waiter.here for waiter in waiters])
+            resting = resting and (quiet_s >= GATHER_S or not standing.gathering(run))
+            if not resting and now - min(waiter.since for waiter in asked or waiters) < PATIENCE_S:
+                return True
+            obstacle = self._obstacle(run, asked) if resting else None
+            if resting and not obstacle:
+                self._needed = [waiter.call for waiter in asked]
+                self.unwind()
+                return False
+        if asked and not (self.waiting or self.place.step_aside()):
+            self._send_directly(waiters)
+        elif any(waiter.call.unsaved for waiter in waiters) or (asked and not self.waiting):
+            self._wait_in_place(run, asked, obstacle)
+        return False
+
+    def _obstacle(self, run: Run, asked: list[Waiter]) -> tuple[str, str] | None:
+        steps = [standing.lineage(waiter.here)[0].owner for waiter in asked]
+        if any(call.needed for call in self.journal.calls):
+            self._unsteady.update(step.task.id for step in steps)
+        if unsteady := next((step for step in steps if step.task.id in self._unsteady), None):
+            return unsteady.name, _CHANGED
+        kept = {call.here.within for call in self.journal.calls if call.here and call.answer != {}}
+        return standing.why_not_again(run, kept)
+
+    def _wait_in_place(self, run: Run, asked: list[Waiter], obstacle: tuple[str, str] | None) -> None:
+        with self._database.write() as connection:
+            if not change(connection, self.turn, status="waiting" if asked else "running"):
+                return self.unwind()
+            self._checkpoints.save(connection)
+            self.journal.save(connection, [waiter.call for waiter in asked])
+        if obstacle:
+            reason = f"The job kept its thread while it waited for a batch, because {obstacle[1]}."
+            run.recorder.decide(Decision("job.not-parked", False, obstacle[0], reason, None, _FIX))
+        self.waiting = bool(asked)
+
+    def _send_directly(self, waiters: list[Waiter]) -> None:
+        for waiter in waiters:
+            if waiter.call.unsaved:
+                reason = "The job could not park, and its worker has no thread left to wait on, so it went directly."
+                waiter.line.decide("job.direct", False, reason, _FIX)
+                waiter.call.answer, waiter.call.unsaved = {}, None
+                waiter.wake({})
+
+    def deliver(self, answers: dict[str, Any]) -> None:
+        with self.journal.lock:
+            for call in self.journal.calls:
+                call.answer = answers.get(call.id, call.answer)
+            woken = [waiter for waiter in self.journal.waiters if waiter.call.answer is not None]
+            going = self.waiting and any(not waiter.line.ahead for waiter in woken)
+            for call in self.journal.calls if going else ():
+                call.needed = False  # what it has not asked for by now, it never will
+        if going:
+            self.waiting = False
+            with self._database.write() as connection:
+                change(connection, self.turn, status="running")
+        for waiter in woken:
+            waiter.wake(waiter.call.answer)
+
+    def unwind(self) -> None:
+        """End the leg now. What its running steps go on to write is not kept."""
+        with self.journal.lock:
+            self.journal.closed = True
+            waiters = list(self.journal.waiters)
+        self._checkpoints.unwound = {step.task.id for waiter in waiters for step in standing.lineage(waiter.here)}
+        for waiter in waiters:
+            waiter.here.step.run.table.parked = True
+        self._invocation.cancel()
+        for waiter in waiters:
+            if waiter.line.blocking:
+                waiter.wake(None)
+
+    def drain(self) -> None:
+        self._invocation.drain()
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether another attempt could end differently."""
+    status = getattr(error, "status_code", None)
+    refused = isinstance(status, int) and 400 <= status < 500 and status not in _PASSING
+    return not (refused or isinstance(error, StepwiseError | GraphRecursionError))

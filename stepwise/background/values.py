@@ -1,0 +1,122 @@
+"""A job's input and result, as JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from stepwise.errors import StepwiseError
+from stepwise.trace.scrub import environment_secrets, scrub_text
+
+MAX_INPUT_BYTES = 10_000_000
+MAX_DEPTH = 100
+SHORTEST_KEY = 20  # a shorter secret, such as a password that is a word, may be in a text by chance
+
+
+def check_input(value: Any, secrets: Iterable[str]) -> None:
+    """Refuse what would not come back from JSON as it went in, but for a tuple, which comes back as a list."""
+    if value is None:
+        raise StepwiseError("The input is null. Pass what the graph's invoke() takes.")
+    _check(value, (), [MAX_INPUT_BYTES])
+    try:
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        size = len(text.encode())
+    except ValueError:
+        raise StepwiseError("The input has half a surrogate pair, or a number too long for JSON. Remove it.") from None
+    if size > MAX_INPUT_BYTES:
+        raise _too_large()
+    if holds_a_key(text, secrets):
+        raise StepwiseError(
+            "The input holds a key from the environment, and the queue stores no credentials. "
+            "Let the graph read it from the worker's environment."
+        )
+
+
+def holds_a_key(text: str, secrets: Iterable[str]) -> bool:
+    return any(len(secret) >= SHORTEST_KEY and secret in text for secret in secrets)
+
+
+def _check(value: Any, path: tuple[Any, ...], room: list[int]) -> None:
+    """`room` bounds the walk, which shared parts could make endless."""
+    room[0] -= 1 + (len(value) if isinstance(value, str) else 0)
+    if room[0] < 0:
+        raise _too_large()
+    if len(path) > MAX_DEPTH:
+        raise StepwiseError(
+            f"The input nests deeper than the limit of {MAX_DEPTH} levels, or holds itself. Flatten it."
+        )
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise _not_json(path, f"has a key of type {type(key).__name__}")
+            _check(item, (*path, key), room)
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            _check(item, (*path, index), room)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise _not_json(path, f"is {value}")
+    elif not isinstance(value, str | int | float | None):
+        raise _not_json(path, f"is of type {type(value).__name__}")
+
+
+def _too_large() -> StepwiseError:
+    return StepwiseError(f"The input is over the limit of {MAX_INPUT_BYTES:,} bytes. Pass a path or an id instead.")
+
+
+def _not_json(path: tuple[Any, ...], problem: str) -> StepwiseError:
+    place = "".join(f"[{part!r:.40}]" for part in path)
+    return StepwiseError(
+        f"The input cannot be stored as JSON: input{place} {problem}. Use only dicts with text keys, lists, text, "
+        "finite numbers, booleans and None. Write a message as {'role': 'user', 'content': '...'}."
+    )
+
+
+def pack_result(value: Any) -> dict[str, Any]:
+    """The value as plain JSON, and the paths at which it held LangChain's messages and documents."""
+    from langchain_core.documents import Document
+    from langchain_core.messages import BaseMessage
+    from pydantic_core import to_json
+
+    paths: list[list[Any]] = []
+
+    def find(part: Any, path: list[Any]) -> None:
+        if isinstance(part, BaseMessage | Document):
+            paths.append(path)
+        elif isinstance(part, dict | list | tuple):
+            for key, item in part.items() if isinstance(part, dict) else enumerate(part):
+                if isinstance(key, str) or not isinstance(part, dict):
+                    find(item, [*path, key])
+
+    try:
+        plain = json.loads(to_json(value, inf_nan_mode="null", bytes_mode="base64"))
+    except ValueError as error:
+        raise StepwiseError(f"The result cannot be stored as JSON: {error}. Leave that out of the output.") from None
+    find(value, [])
+    return {"value": plain, "objects": paths}
+
+
+def unpack_result(packed: dict[str, Any]) -> Any:
+    for path in packed["objects"]:
+        holder, last = packed, "value"
+        for key in path:
+            holder, last = holder[last], key
+        holder[last] = _object(holder[last])
+    return packed["value"]
+
+
+def _object(fields: dict[str, Any]) -> Any:
+    from langchain_core.documents import Document
+    from langchain_core.messages import messages_from_dict
+
+    if "page_content" in fields:
+        return Document(**fields)
+    try:
+        return messages_from_dict([{"type": fields["type"], "data": fields}])[0]
+    except ValueError:  # a message class of the user's own
+        return fields
+
+
+def scrubbed(text: str) -> str:
+    return scrub_text(text, environment_secrets())

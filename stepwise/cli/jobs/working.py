@@ -1,0 +1,48 @@
+"""`stepwise worker`."""
+
+import atexit
+import logging
+import os
+import signal
+import sys
+import time
+from typing import Any
+
+from stepwise import settings
+from stepwise.background.worker import Worker
+from stepwise.errors import log
+from stepwise.report.text import printable
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _OneLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record), 2000)
+
+
+def worker_command(targets: list[str]) -> None:
+    worker, asked = Worker(settings.load(), targets), []
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+    def stop(number: int, frame: Any) -> None:
+        asked.append(number)
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_DFL)
+
+    for number in _SIGNALS:
+        signal.signal(number, stop)
+    worker.start()
+    log.info("Running %s from the queue at %s.", ", ".join(worker.programs), worker.database.name)
+    while not asked:
+        time.sleep(0.2)
+    log.info("Stopping after the running steps. A second signal stops at once.")
+    worker.stop()
+    # Python would wait for the threads of a step that is still running, while another worker ran it too.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(0)

@@ -1,0 +1,162 @@
+"""Real workers, in processes of their own, that are stopped and killed."""
+
+import os
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+import stepwise
+from stepwise.background import views
+from stepwise.background.client import open_queue
+from stepwise.background.tables import jobs, workers
+from tests.background import support, trials
+from tests.background.support import sent, target, until
+
+pytestmark = [pytest.mark.xdist_group("jobs crashes"), pytest.mark.timeout(300)]
+GRAPHS = ("one", "three", "claude_steps", "noted", "gated", "poisoned", "effect_first")
+
+
+@pytest.fixture(scope="module")
+def forker():
+    with support.Workers(*GRAPHS) as started:
+        yield started
+
+
+@pytest.fixture
+def crew(forker):
+    yield forker
+    forker.kill_all()
+
+
+@pytest.mark.parametrize("name", ["three", "claude_steps"])
+def test_jobs_at_the_same_step_share_a_batch(name, crew, provider):
+    trials.run_all(crew, name, 40)
+    assert [len(batch.items) for batch in provider.batches] == [40, 40, 40]
+
+
+@pytest.mark.parametrize("name", ["three", "claude_steps"])
+def test_a_kill_just_after_submitting_a_batch_submits_nothing_twice(name, crew, provider):
+    def kill(batch):
+        if len(provider.batches) == 1:
+            crew.kill_all()
+            return False
+
+    provider.after_create = kill
+    submitted = trials.submit_all(name, 3)
+    crew.start()
+    until(lambda: not crew.pids)
+    crew.start()
+    trials.check(submitted, steps=3)
+    assert len(provider.batches) == 3
+
+
+def test_kills_at_random_points_lose_no_job(crew, file):
+    trials.kill_at_random(crew, file, kills=5, seed=1)
+
+
+def test_a_crash_repeats_only_the_running_step_and_a_stop_repeats_none(crew, file):
+    job = stepwise.submit(target("gated"), {"text": "x", "file": str(file)})
+    pid = crew.start()
+    until(lambda: "began" in file.read_text())
+    crew.kill(pid)
+    pid = crew.start()
+    until(lambda: file.read_text().count("began") == 2)
+    os.kill(pid, signal.SIGTERM)
+    file.with_suffix(".go").touch()
+    until(lambda: not crew.alive(pid))
+    crew.start()
+    job.result(timeout_s=90)
+    assert file.read_text().split()[::2] == ["noted", "began", "began", "ended", "last"]
+
+
+def test_a_job_that_waited_in_place_keeps_its_answer_after_a_crash(crew, provider, file):
+    provider.hold = True
+    job = stepwise.submit(target("effect_first"), {"text": "x", "file": str(file)})
+    pid = crew.start()
+    until(lambda: provider.batches)
+    crew.kill(pid)
+    provider.hold = False
+    crew.start()
+    job.result(timeout_s=90)
+    assert (sent(), provider.direct) == (["x"], [])
+
+
+def test_a_job_that_kills_its_worker_is_set_aside_and_blocks_no_other(crew):
+    poison, *others = (stepwise.submit(target("poisoned"), {"text": text}) for text in ("poison", *"abcdef"))
+    while poison.status() != "failed":
+        pid = crew.start()
+        until(lambda pid=pid: not crew.alive(pid) or poison.status() == "failed")
+    assert [job.result(timeout_s=90)["out"] for job in others] == [[text] for text in "abcdef"]
+    with pytest.raises(stepwise.StepwiseError, match="worker died 5 times"):
+        poison.result()
+
+
+def test_a_worker_runs_only_its_own_graphs_and_reads_no_pickle(crew, home, file):
+    import base64
+    import pickle
+
+    class Trap:
+        def __reduce__(self):
+            return os.remove, (str(file),)
+
+    other, trapped = stepwise.submit(target("instant"), {"text": "x"}), stepwise.submit(target("poisoned"), {})
+    with open_queue().write() as connection:
+        tables = sa.MetaData()
+        tables.reflect(connection)
+        for table in tables.tables.values():
+            marks = {"serialization": "py_pickle", "inputs": base64.b64encode(pickle.dumps(Trap())).decode()}
+            if table.name.startswith("workflow") and (marks := {k: v for k, v in marks.items() if k in table.c}):
+                connection.execute(table.update().values(marks))
+    crew.start()
+    assert stepwise.submit(target("poisoned"), {"text": "x"}).result(timeout_s=90)["out"] == ["x"]
+    with open_queue().read() as connection:
+        errors = sa.text("SELECT count(*) FROM workflow_status WHERE status = 'ERROR'")
+    until(lambda: _scalar(errors))
+    assert file.exists() and (other.status(), trapped.status()) == ("queued", "queued")
+
+
+def _scalar(query):
+    with open_queue().read() as connection:
+        return connection.scalar(query)
+
+
+def test_a_queue_of_format_1_is_resumed(crew, home, provider):
+    """The sample has a finished job, and one that was cancelled while a batch held its second step's call."""
+    (home / "queue").mkdir()
+    with closing(sqlite3.connect(home / "queue" / "jobs.sqlite")) as database:
+        database.executescript((Path(__file__).parent / "samples" / "queue-1.sql").read_text())
+    done, cancelled = (stepwise.Job(job["id"]) for job in views.records(open_queue(), sa.true()))
+    assert done.result()["text"] == "done"
+    from stepwise.background.queue import Queue
+
+    Queue(open_queue()).retry(jobs.c.id == cancelled.id)
+    crew.start()
+    assert len(cancelled.result(timeout_s=90)["out"]) == 3
+    assert [text.split()[0] for text in sent()] == ["check", "polish"]
+
+
+@pytest.mark.skipif("TEST_POSTGRES_URL" not in os.environ, reason="TEST_POSTGRES_URL names no server")
+class TestPostgres:
+    @pytest.fixture(autouse=True)
+    def database(self, crew, monkeypatch):
+        with support.postgres() as url:
+            monkeypatch.setenv("STEPWISE_QUEUE_URL", url)
+            yield
+            crew.kill_all()
+
+    def test_three_workers_share_jobs_and_take_over_from_one_that_is_killed(self, crew, file):
+        trials.share(crew, file, 120)
+
+    def test_a_worker_outlasts_the_loss_of_its_connections(self, crew, provider):
+        provider.hold = True
+        submitted = trials.submit_all("three", 3)
+        crew.start()
+        until(lambda: provider.batches and _scalar(sa.select(workers.c.id)))
+        others = "FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()"
+        assert _scalar(sa.text(f"SELECT count(pg_terminate_backend(pid)) {others}"))
+        provider.hold = False
+        trials.check(submitted, steps=3)

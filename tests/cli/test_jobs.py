@@ -1,0 +1,120 @@
+"""`stepwise submit` and `stepwise jobs`, called in this process."""
+
+import csv
+import io
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from stepwise import StepwiseError
+from stepwise.background import values
+from stepwise.background.client import open_queue
+from stepwise.background.queue import Queue, Turn
+from stepwise.cli.app import app
+from stepwise.cli.jobs import inputs
+from tests.background.support import target
+
+GRAPH = target("instant")
+CLEAN = '{"text": "caf\u00e9"}\n{"text": "one\u2028line"}\n'
+
+
+def run(*arguments, code=0):
+    result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stdout
+
+
+@pytest.fixture
+def submit(tmp_path):
+    def submit(data, *options, **expected):
+        (path := tmp_path / "inputs.jsonl").write_bytes(data if isinstance(data, bytes) else data.encode())
+        return json.loads(run("submit", GRAPH, path, "--json", *options, **expected))
+
+    return submit
+
+
+def exported(*options):
+    return [json.loads(line) for line in run("jobs", "export", *options).splitlines()]
+
+
+def finish(id, result):
+    Queue(open_queue()).finish(Turn(id, 0), values.pack_result(result))
+
+
+def test_a_file_reads_the_same_however_it_was_saved(submit):
+    ids = submit(CLEAN, "--group", "g")["ids"]
+    spaced = "\n \n" + CLEAN.replace("\n", "\n\n")
+    for data in ("\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), spaced, CLEAN.strip(), CLEAN.encode("utf-16")):
+        assert submit(data, "--group", "g") == {"group": "g", "queued": 0, "ids": ids}
+    assert [job["input"]["text"] for job in exported()] == ["caf\u00e9", "one\u2028line"]
+    assert submit(CLEAN + "{}", "--group", "g")["queued"] == 1
+
+
+def test_a_bad_line_is_named_before_anything_is_queued(submit, monkeypatch):
+    problems = {
+        '{}\n\n{"text": }\n{}\n[': r"line 3: This is not valid JSON.*column 10.*Other bad lines: 5\. Nothing",
+        '{}\r\n{"text": NaN}': r"line 2: .*input\['text'\] is nan",
+        "{}\n[{}]": "line 2: The input is of type list",
+        "[" * 100_000: "line 1: .*too deeply",
+        b'{}\n{"text": "caf\xe9"}': "line 2: This is not UTF-8",
+        "\n\n": "has no inputs",
+        "{}\n" * 101: "limit of 100 inputs",
+    }
+    monkeypatch.setattr(inputs, "MAX_INPUTS", 100)
+    for data, message in problems.items():
+        with pytest.raises(StepwiseError, match=message):
+            submit(data)
+    assert not exported()
+
+
+def test_a_group_refuses_other_inputs(submit):
+    submit(CLEAN, "--group", "g")
+    with pytest.raises(StepwiseError, match="Input 1 of group g was submitted before"):
+        submit('{"text": "new"}\n' + CLEAN, "--group", "g")
+    assert len(exported()) == 2
+
+
+def test_jobs_are_listed_cancelled_retried_and_removed(submit):
+    first, second = submit(CLEAN, "--group", "g")["ids"]
+    submit("{}")
+    finish(first, {"out": "\x1b[31mred"})
+    listing = run("jobs")
+    assert "3 jobs: 2 queued, 1 done." in listing and f"stepwise worker {GRAPH}" in listing
+    assert "\x1b" not in run("jobs", "inspect", first) and "red" in run("jobs", "inspect", first)
+    with pytest.raises(StepwiseError, match="Say which jobs"):
+        run("jobs", "cancel")
+    assert "Cancelled: 1 of 2 jobs." in run("jobs", "cancel", "--group", "g")
+    assert json.loads(run("jobs", "list", "--group", "g", "--json"))["counts"] == {"done": 1, "cancelled": 1}
+    run("jobs", "retry", first, code=1)
+    run("jobs", "retry", second)
+    assert json.loads(run("jobs", "inspect", second, "--json"))["status"] == "queued"
+    run("jobs", "remove", "--graph", GRAPH)
+    assert [job["status"] for job in exported()] == ["queued", "queued"]
+
+
+def test_waiting_ends_with_the_jobs_and_says_whether_all_are_done(submit):
+    first, second = submit(CLEAN, "--group", "g")["ids"]
+    finish(first, {})
+    run("jobs", "cancel", second)
+    submit(CLEAN, "--group", "g", "--wait", code=1)
+    run("jobs", "retry", second)
+    Queue(open_queue()).finish(Turn(second, 2), values.pack_result({}))
+    submit(CLEAN, "--group", "g", "--wait")
+
+
+def test_exported_text_stays_text_in_a_spreadsheet(submit):
+    risky = ["=1+1", "+1", "-2+3", "@SUM(A1)", " =cmd", "\t=1", "007", "1/2", "1e5", "TRUE", "'quoted"]
+    plain = ['a, "b"\nc', "caf\u00e9", "3 apples"]
+    ids = submit("\n".join(json.dumps({"text": text}) for text in risky + plain))["ids"]
+    finish(ids[0], {"=key": -5, "out": ["=1"], "shown": "\x1b[2J"})
+    text = run("jobs", "export", "--format", "csv")
+    assert text[0] == "\ufeff"
+    rows = list(csv.DictReader(io.StringIO(text[1:])))
+    assert [row["input.text"] for row in rows] == [*(f"'{each}" for each in risky), *plain]
+    assert [rows[0][f"result.{key}"] for key in ("=key", "out", "shown")] == ["-5", '["=1"]', "\\x1b[2J"]
+
+
+def test_a_worker_needs_to_be_told_its_graphs():
+    with pytest.raises(StepwiseError, match="only the graphs that you allow"):
+        run("worker")
