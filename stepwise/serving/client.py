@@ -37,7 +37,7 @@ async def fetch(
     request = httpx2.Request(
         "GET" if body is None else "POST",
         url,
-        headers={"content-type": "application/json", **headers},
+        headers={"content-type": "application/json"} | {k: v for k, v in headers.items() if k not in _DROPPED},
         content=body,
         extensions={"timeout": timeout.as_dict()},
     )

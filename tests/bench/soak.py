@@ -28,7 +28,7 @@ from tests.bench.soaking import faults, graphs, holdings, runs
 ROUNDS = 4  # memory is measured between them
 FAULT_S, CALM_S = 1.5, 1.5
 RECOVERY_S = 2  # after a restart, a server may still be loading, or be left alone for having failed
-SETTLE_S = 1.5
+SETTLE_S = 10
 HUNG_S = 180
 MOST_BLOCKS = 0.02  # of growth. Bounded caches are still filling in a short soak
 MOST_MB = 20  # the C allocator keeps the most that each thread's arena ever needed
@@ -84,10 +84,12 @@ class Soak:
         with ThreadPoolExecutor(1) as helper:  # a sync step goes on to its end after its run is cancelled
             await loop.run_in_executor(helper, steps.shutdown)
         loop.set_default_executor(ThreadPoolExecutor(1))
-        await asyncio.sleep(SETTLE_S)
         store.flush()
+        until = time.monotonic() + SETTLE_S  # a batch is cancelled, and figures are published, after a run's end
+        while (held := holdings.measure()).tasks and time.monotonic() < until:
+            await asyncio.sleep(0.5)
         faulthandler.cancel_dump_traceback_later()
-        return holdings.measure()
+        return held
 
     async def run(self, duration_s):
         """The holdings after each graph has run once, after each round, and after each graph has run again."""
@@ -129,7 +131,8 @@ def figures(soak, held, log):
         f"under {MOST_BLOCKS:.0%}",
         more_blocks < MOST_BLOCKS,
     )
-    for kind in ("threads", "tasks", "files"):
+    yield "tasks left", dict(last.tasks) or 0, "0", not last.tasks
+    for kind in ("threads", "files"):  # those of the stores last as long as the process
         left = getattr(last, kind) - getattr(first, kind)
         yield f"{kind} left", dict(left) or 0, "0", not left
     yield "sockets left", last.sockets, "0", not last.sockets

@@ -7,6 +7,7 @@ import httpcore2
 import pytest
 
 import stepwise
+from tests.serving.strict import Strict
 from tests.support.server import another_endpoint, server
 from tests.support.steps import chat, row, say
 
@@ -39,3 +40,17 @@ def test_a_call_given_up_while_it_connects_closes_the_connection(monkeypatch):
         assert time.monotonic() < deadline, made[0].info()
         time.sleep(0.01)
     assert traffic.labels() == ["broken"]
+
+
+def test_the_health_check_of_a_declared_endpoint_has_no_body():
+    """It carries the caller's headers, which describe the body of another request."""
+    own = Strict()
+    declared = {"own": {"kind": "openai", "url": own.url, "slots": 2}}
+    stepwise.wrap(row(say("a", model=chat(base_url=own.url))).compile(), endpoints=declared).invoke({"question": "why"})
+
+    deadline = time.monotonic() + 10
+    while not (checks := [headers for path, headers, _ in own.seen if path.endswith("/models")]):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    own.close()
+    assert "content-length" not in map(str.lower, checks[0])
