@@ -63,8 +63,8 @@ def _layers(graph: nx.DiGraph[Box]) -> tuple[list[list[Place]], list[list[Place]
     for source, target in graph.edges:
         passes = [(source, target, index) for index in range(depth[source] + 1, depth[target])]
         routes.append([source, *passes, target])
-        for place in passes:
-            layers[place[2]].append(place)
+        for passing in passes:
+            layers[passing[2]].append(passing)
     links: nx.Graph[Place] = nx.Graph(pair for route in routes for pair in pairwise(route))
     for sweep in range(SWEEPS):
         for fixed, layer in pairwise(layers[::-1] if sweep % 2 == 0 else layers):

@@ -20,7 +20,8 @@ from stepwise.errors import StepwiseError
 from stepwise.trace import format, store
 from stepwise.trace.format import Loaded
 from stepwise.trace.model import Trace
-from stepwise.trace.readers import harvest
+from stepwise.trace.readers import harvest, infer
+from stepwise.trace.readers.assemble import IMPORTED
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 HEAD_BYTES = 1_000_000
@@ -37,16 +38,15 @@ def load(name: str | None, home: Path) -> list[Loaded]:
     """At least one run, the oldest first. `FILE#ID` picks from a file by the start of an id."""
     if not name or not (file := file_named(name)):
         return [store.find(home, name)]
-    runs = read(file)
     if os.path.exists(name):
-        return runs
-    prefix = name.rpartition("#")[2]
+        return read(file)
+    runs, prefix = _read(file), name.rpartition("#")[2]
     found = [run for run in runs if run.trace.id == prefix] or [run for run in runs if run.trace.id.startswith(prefix)]
     if len(found) != 1:
         some = ", ".join(run.trace.id for run in (found or runs)[:3])
         fault = "several runs whose ids begin" if found else "no run whose id begins"
         raise StepwiseError(f"{file} holds {fault} with {prefix!r}. Its ids include {some}.")
-    return found
+    return _inferred(found)
 
 
 def file_named(name: str | None) -> Path | None:
@@ -64,6 +64,15 @@ def load_one(name: str | None, home: Path) -> Loaded:
 
 def read(path: Path) -> list[Loaded]:
     """The runs in a file, or in the trace files directly inside a folder."""
+    return _inferred(_read(path))
+
+
+def _inferred(runs: list[Loaded]) -> list[Loaded]:
+    infer.add_needs(run.trace for run in runs if run.trace.mode == IMPORTED and run.trace.source in harvest.NAMES)
+    return runs
+
+
+def _read(path: Path) -> list[Loaded]:
     try:
         runs = _folder(path) if path.is_dir() else _file(path)
     except OSError as error:
@@ -76,7 +85,7 @@ def _folder(folder: Path) -> list[Loaded]:
     skipped: list[str] = []
     for path in sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and path.is_file()):
         try:
-            runs += read(path)
+            runs += _read(path)
         except StepwiseError as error:
             skipped.append(f"Skipped a file: {error}")
     if not runs:

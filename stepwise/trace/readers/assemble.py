@@ -10,7 +10,6 @@ from stepwise.trace.format import Loaded
 from stepwise.trace.model import How, Span, Status, Trace
 from stepwise.trace.readers import repair, twins
 from stepwise.trace.readers.fold import fold
-from stepwise.trace.readers.infer import infer
 from stepwise.trace.readers.raw import AI_CALLS, MS, NO_USAGE, Format, Json, Raw, count, number, word
 from stepwise.trace.scrub import environment_secrets, scrub_label
 
@@ -45,7 +44,6 @@ def assemble(found: Format, source: str) -> list[Loaded]:
             source=found.name,
             spans=_spans(top, secrets),
         )
-        infer(trace)
         runs.append(Loaded(trace, warnings))
     return runs
 

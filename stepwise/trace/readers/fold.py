@@ -55,7 +55,7 @@ def _one_call(span: Raw) -> list[Raw]:
     after = [each for each in inside if each.kind == "tool" or (each.kind == "step" and each.children)]
     if after and min(each.start for each in after) - span.start > SKEW:
         span.end = min(each.start for each in after)
-    span.children = [each for each in inside if each.kind in AI_CALLS and each not in after]
+    span.children = [each for each in inside if each.kind in AI_CALLS and each.kind != "tool"]
     return [span, *after]
 
 

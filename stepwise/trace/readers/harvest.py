@@ -117,7 +117,7 @@ class _Harvest:
         if self._empty:
             return "is empty"
         if self._bad:
-            return "has no span with a valid time and fields"
+            return "has no span with a valid time (ISO 8601, or a count since 1970) and valid fields"
         if self._damage:
             return f"{self._damage}, and holds no whole span"
         if any(each.titles for each in self._formats):

@@ -11,14 +11,17 @@ nowhere may have picked a branch, and a tool or an HTTP call may have had an eff
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from stepwise.trace.model import Needs, Span, Trace
+from stepwise.trace.readers.raw import dig, listed
 
 PHRASE = 4  # words
 MAX_CALLS = 300
-MAX_CHARACTERS = 1_000_000
+MAX_CHARACTERS = 1_000_000  # in a run
+MAX_ALL_CHARACTERS = 10_000_000
 
 _WORD = re.compile(r"\\[nrt]|(\w+)")  # an escaped line break is a space
 
@@ -32,15 +35,24 @@ class _Call:
     brought: set[int]  # those of its answer that its input did not have
 
 
-def infer(trace: Trace) -> None:
+def add_needs(traces: Iterable[Trace]) -> None:
+    """The latest come first, since a large export holds more text than can be searched quickly."""
+    room = MAX_ALL_CHARACTERS
+    for trace in sorted(traces, key=lambda trace: -trace.started_at):
+        if (room := room - _infer(trace)) <= 0:
+            return
+
+
+def _infer(trace: Trace) -> int:
+    """Returns the number of characters searched."""
     by_id = {span.id: span for span in trace.spans}
     outer = [span for span in trace.spans if span.kind != "step" and _is_outermost(span, by_id)]
     outer.sort(key=lambda span: span.start_ms)
-    if not 1 < len(outer) <= MAX_CALLS or any(span.how != "direct" for span in outer):
-        return
+    if not 2 < len(outer) <= MAX_CALLS or any(span.how != "direct" for span in outer):
+        return 0
     texts = [_texts(span.content or {}) for span in outer]
-    if sum(len(asked) + len(answered) for asked, answered in texts) > MAX_CHARACTERS:
-        return
+    if not 0 < (size := sum(len(asked) + len(answered) for asked, answered in texts)) <= MAX_CHARACTERS:
+        return 0
     calls = [_call(span, *text) for span, text in zip(outer, texts, strict=True)]
     followed = {call for call in calls if _is_read(call) and any(_quotes(later, call) for later in calls)}
     for call in filter(_is_read, calls):
@@ -51,6 +63,7 @@ def infer(trace: Trace) -> None:
             if last not in needed or last.span.needs:  # or it gains nothing, and the code between them stays
                 since = min(passed, key=lambda span: span.start_ms)
                 call.span.needs = Needs([other.span.id for other in needed], since.id)
+    return size
 
 
 def _is_outermost(span: Span, by_id: dict[int, Span]) -> bool:
@@ -77,9 +90,14 @@ def _call(span: Span, asked: str, answered: str) -> _Call:
 
 
 def _texts(content: dict[str, Any]) -> tuple[str, str]:
-    sent = content.get("input", "")
-    asked = sent if type(sent) is str else "\n".join(message["content"] for message in sent)
-    return asked, "\n".join([content.get("output", ""), *content.get("tool_arguments", ())])
+    sent = content.get("input")
+    asked = [dig(message, "content") for message in sent] if type(sent) is list else [sent]
+    answered = [content.get("output"), *listed(content.get("tool_arguments"))]
+    return _joined(asked), _joined(answered)
+
+
+def _joined(parts: list[Any]) -> str:
+    return "\n".join(part for part in parts if type(part) is str)
 
 
 def _words(text: str) -> list[str]:

@@ -1,8 +1,12 @@
 """One call counts once, and what is guessed about dependencies errs towards the order seen."""
 
+import json
+
 import pytest
 
 from stepwise.report.summary import summarise
+from stepwise.trace import readers
+from stepwise.trace.readers import infer
 from tests.support.foreign import Item, genai, langsmith, otlp, otlp_document, otlp_span
 
 RUN = Item(1, None, "chain", "run", 0, 1000)
@@ -94,6 +98,19 @@ def floor(read, second_prompt, last_prompt, kind="llm"):
 
 def test_a_call_that_quotes_nothing_of_an_answer_need_not_wait_for_it(read):
     assert floor(read, "Tell me about dogs", f"Compare {CATS} with {DOGS}") == 600
+
+
+def test_a_large_export_is_searched_from_its_latest_run_or_the_one_picked(tmp_path, home, monkeypatch):
+    monkeypatch.setattr(infer, "MAX_ALL_CHARACTERS", 1)
+    texts = [("Tell me about cats", CATS), ("Tell me about dogs", DOGS), (f"Compare {CATS} with {DOGS}", "done")]
+    items = [
+        Item(at + 1, None, "llm", "m", run * 10 + at, run * 10 + at + 1, None, *text, trace=run)
+        for run in (1, 2)
+        for at, text in enumerate(texts)
+    ]
+    (path := tmp_path / "runs.json").write_text(json.dumps(otlp(items)))
+    runs = readers.load(str(path), home) + readers.load(f"{path}#{1:032x}", home)
+    assert [summarise(run.trace).floor_ms for run in runs] == [3, 2, 2]
 
 
 def test_a_call_moves_with_the_retrieval_that_it_quotes(read):

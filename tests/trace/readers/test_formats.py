@@ -1,10 +1,16 @@
 """Each format gives the same run, however it was saved."""
 
+import io
 import json
 from base64 import b64encode
 from dataclasses import replace
+from uuid import UUID
 
 import pytest
+from langsmith.schemas import Run
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
+from opentelemetry.trace import set_span_in_context
 
 from stepwise.errors import StepwiseError
 from stepwise.report.summary import summarise
@@ -78,6 +84,27 @@ def test_otlp_as_protobuf_prints_it(read):
     runs = read(document)
     assert figures(runs) == EXPECTED
     assert runs[0].trace.id == f"{1:032x}"
+
+
+def test_the_python_sdks_console_exporter(read):
+    out, provider, started = io.StringIO(), TracerProvider(), {}
+    provider.add_span_processor(SimpleSpanProcessor(ConsoleSpanExporter(out=out)))
+    for item in agent():
+        start, end = (foreign.EPOCH_S * 10**9 + ms * 10**6 for ms in (item.start, item.end))
+        told = {key: value for key, value in foreign.genai(item).items() if value is not None}
+        parent = item.parent and set_span_in_context(started[item.parent])
+        started[item.id] = provider.get_tracer("app").start_span(item.name, parent, attributes=told, start_time=start)
+        started[item.id].end(end)
+    assert figures(read(out.getvalue())) == EXPECTED
+
+
+def test_runs_as_the_langsmith_client_saves_them(read):
+    def uuid(digits):
+        return digits and UUID(int=int(digits, 16))
+
+    ids = ("id", "trace_id", "parent_run_id")
+    runs = [Run(**run | {key: uuid(run[key]) for key in ids}) for run in foreign.langsmith(agent())]
+    assert figures(read("\n".join(run.model_dump_json() for run in runs))) == EXPECTED
 
 
 def test_langsmith_posts_and_patches(read):
