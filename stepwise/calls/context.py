@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -105,8 +106,21 @@ class Abandon(BaseException):
     """Ends an early call. It is no `Exception`, so that no SDK retries it and no `except` swallows it."""
 
 
+class Trespass(BaseException):
+    """Code that the scout took to be pure, and really called, has reached a tap."""
+
+
+class _Scout(threading.local):
+    executing = False
+
+
+scout = _Scout()
+
+
 def active() -> Here | None:
     """Where a tap is, unless it is outside any wrapped run or in a task that outlived one."""
+    if scout.executing:
+        raise Trespass
     here = current.get()
     return None if here is None or (here.step.run.table.left and not here.early) else here
 

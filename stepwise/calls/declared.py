@@ -26,6 +26,7 @@ Declaration = Literal["read_only", "harmless"]
 PLUMBING = ("run_manager", "callbacks")
 
 _marked: dict[int, Declaration] = {}
+_web_reads: set[Any] = set()
 _swept: dict[tuple[str, ...], int] = {}
 
 
@@ -40,6 +41,12 @@ def read_only(target: T) -> T:
 def harmless(target: T) -> T:
     """Declare that no call depends on the effects of a function, such as a progress display."""
     return cast(T, _declare(target, "harmless"))
+
+
+def web_read(target: T) -> T:
+    """A library's tool class or method that only asks a web service. Like a GET, it is never merged."""
+    _web_reads.add(target)
+    return read_only(target)
 
 
 def _declare(target: Any, declaration: Declaration) -> Any:
@@ -82,7 +89,11 @@ def request_for(kind: Kind, name: str, callee: Any, args: Any, kwargs: dict[str,
     """A call of the user's read-only code. An argument that is not data counts by its identity."""
     given = {key: value for key, value in kwargs.items() if key not in PLUMBING}
     parts = [exact_key(value) or Identity(value) for value in (*args, *(given[key] for key in sorted(given)))]
-    request = Request(kind, name, key_of(Identity(callee), tenant, sorted(given), parts), Effect.MEMORY, shared=True)
+    is_tool = type(callee) in _web_reads
+    web = is_tool or (type(callee) is types.FunctionType and callee in _web_reads)
+    # Steps often make their own search tool, which has no state beyond its fields.
+    key = key_of((is_tool and key_or_none(callee)) or Identity(callee), tenant, sorted(given), parts)
+    request = Request(kind, name, key, Effect.WORLD if web else Effect.MEMORY, shared=not web)
     request.transparent, request.holds = True, (callee, args, given)
     request.describe = lambda value: {"input": repr((args, given)), "output": repr(value)}
     return request

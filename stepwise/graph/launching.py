@@ -7,6 +7,7 @@ call with the longest chain behind it goes first, and room is kept for what the 
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from langchain_core.runnables.config import var_child_runnable_config
@@ -20,6 +21,7 @@ from stepwise.graph.outlook import Outlook
 from stepwise.graph.reading import Overtaken
 from stepwise.graph.relays import relay_for
 from stepwise.graph.warming import Warming
+from stepwise.libraries import patching
 from stepwise.plan.ahead import chain_lengths
 from stepwise.pooling.reach import gathers
 from stepwise.scout.findings import Foreseen
@@ -45,7 +47,7 @@ class Launcher:
         self.promising |= bool(ready)
         if not (outlook.partial or outlook.guessing or outlook.previewing):
             self.promising |= self.warming.start(outlook.calls)
-        if self.settings.mode != "on" or not ready:
+        if self.settings.mode != "on" or not ready or self._mocked:
             return
         if outlook.limit or any(self._room(call) < (AMPLE_ROOM if outlook.partial else len(ready)) for call in ready):
             if outlook.partial:
@@ -59,6 +61,12 @@ class Launcher:
                 self.run.recorder.decide(Decision("budget", False, call.step, reason, call.site and str(call.site)))
             else:
                 self._start(call, outlook)
+
+    @cached_property
+    def _mocked(self) -> bool:
+        if method := patching.mocked():
+            self.run.recorder.decide(Decision("unlisted", False, "", f"{method} is replaced by a mock"))
+        return bool(method)
 
     def _allowed(self, call: Foreseen, outlook: Outlook) -> bool:
         request, settings = call.request, call.settings

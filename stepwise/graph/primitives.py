@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from langchain_core.runnables import Runnable
 from langgraph.constants import START
@@ -15,18 +17,19 @@ from stepwise.graph import walking
 from stepwise.graph.level import signature_of
 from stepwise.graph.marker import Marked
 from stepwise.graph.reading import RunReader
-from stepwise.libraries import handlers, runnables
+from stepwise.libraries import clients, handlers, runnables
 from stepwise.libraries.runnables import Mode, runnable
-from stepwise.scout import attributes, calling, containers, objects
+from stepwise.scout import attributes, calling, containers, iteration, objects
 from stepwise.scout.findings import Hold
 from stepwise.scout.heap import same
 from stepwise.scout.kinds import DATA_CLASSES
-from stepwise.scout.knowledge import effects, knows, under
+from stepwise.scout.knowledge import add, effects, knows, under
 from stepwise.scout.known.concurrency import Future
 from stepwise.scout.reader import Reader
+from stepwise.scout.source import is_framework
 from stepwise.scout.values import HARMLESS, MISSING, NotUnderstood, Pending, Raised, Unknown
 
-DATA_CLASSES.append("langgraph.types.Overwrite")
+DATA_CLASSES += ["langgraph.types.Overwrite", "langgraph._internal._config._DefaultRecursionLimit"]
 
 
 @knows("langgraph.types.interrupt")
@@ -114,6 +117,21 @@ def _task(r: Reader, task: Any, /, *args: Any, **kwargs: Any) -> Future:
     return Future(r, work)
 
 
+def _agent(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """An agent that a step builds for itself. The scout builds its own, which stands for the real one."""
+    middleware = iteration.items(r, kwargs.get("middleware", ()))
+    if isinstance(middleware, Unknown) or not all(is_framework(type(part).__module__) for part in middleware):
+        raise NotUnderstood("building an agent with middleware of the app's own")
+    agent = clients.build(r, inspect.unwrap(make), args, kwargs)  # without its warning of deprecation
+    if type(agent) is not Unknown:
+        _twins.add(agent)
+    return agent
+
+
+_twins: WeakSet[Any] = WeakSet()
+add(_agent, "langchain.agents.factory.create_agent", "langgraph.prebuilt.chat_agent_executor.create_react_agent")
+
+
 @runnable("langgraph.pregel.main.Pregel")
 def _subgraph(r: Reader, graph: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
     """A graph inside a step. Its own steps count their effects, so here they only stand in the way of calls."""
@@ -151,7 +169,7 @@ def _real_child(r: RunReader, graph: Any, value: Any) -> Any:
     """The real run's invocation that this one is, if it has begun."""
     if r.running is None or r.muted or (r.doubts and not r.only_parked()):
         return None
-    children = [c for c in r.running.children if c not in r.matched and _same_graph(c.nodes, graph.nodes)]
+    children = [c for c in r.running.children if c not in r.matched and _same_graph(c.nodes, graph)]
     if r.concurrent and children:
         try:
             given = r.real(value, carry=True)
@@ -166,8 +184,8 @@ def _real_child(r: RunReader, graph: Any, value: Any) -> Any:
     return children[0]
 
 
-def _same_graph(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    return one.keys() == other.keys() and all(one[name] is other[name] for name in one)
+def _same_graph(nodes: dict[str, Any], graph: Any) -> bool:
+    return nodes.keys() == graph.nodes.keys() and (graph in _twins or all(nodes[n] is graph.nodes[n] for n in nodes))
 
 
 def _same_input(real: Any, given: Any) -> bool:

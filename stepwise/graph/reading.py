@@ -129,6 +129,8 @@ class RunReader(Reader):
     def foresee(self, request: Request, needs: Needs, pending: Callable[[Needs], Any]) -> Any:
         made = None if self.muted else self._match(request)
         certain, path = not self.doubts, self.call_path()
+        if request.is_async and self.own_loop:
+            request.declined = "unlisted", "its client belongs to an event loop that the step starts", None
         self.occurrences[path] += certain
         held = self.hold.against(request, guessing=self.foresight.guessing) or (None if certain else self.doubts[-1])
         if not (held or self.guessing) and self.guarded is not None and self.risks > self.guarded:

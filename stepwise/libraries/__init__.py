@@ -17,13 +17,15 @@ from stepwise.libraries import (
     retrying,
     runnables,
     sdks,
+    searches,
+    texts,
     threads,
     tools,
 )
 from stepwise.libraries.http import aiohttp_tap, httpx_tap, requests_tap, urllib_tap
 from stepwise.plugins.hooks import Fact
 
-__all__ = ["chat_reading", "install", "messages", "retrying", "runnables"]
+__all__ = ["chat_reading", "install", "messages", "retrying", "runnables", "texts"]
 
 _waiting: dict[str, list[tuple[str, Callable[[], None]]]] = {}  # by module, each plugin and what installs its taps
 _lock = threading.RLock()
@@ -45,6 +47,7 @@ def stepwise_taps() -> dict[str, Callable[[], None]]:
         "httpx": lambda: httpx_tap.install("httpx"),
         "httpx2": lambda: httpx_tap.install("httpx2"),
         "aiohttp": aiohttp_tap.install,
+        **searches.TAPS,
     }
 
 

@@ -17,11 +17,11 @@ from stepwise.calls.request import Request
 from stepwise.libraries import chat_models, clients, handlers, openings, runnables
 from stepwise.libraries.messages import pending_message
 from stepwise.libraries.runnables import Mode, runnable
-from stepwise.scout import attributes, calling, containers, knowledge, objects
+from stepwise.scout import attributes, calling, containers, iteration, knowledge, objects
 from stepwise.scout.concrete import rebuilt
-from stepwise.scout.kinds import builds_plainly, name_of, unknown_of
+from stepwise.scout.kinds import builds_plainly, lookup, name_of, overrides, unknown_of
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import Builtin, Needs, NotUnderstood, Pending, Unknown
+from stepwise.scout.values import Builtin, Lazy, Needs, NotUnderstood, Pending, Unknown
 
 _BASE = "langchain_core.language_models.chat_models.BaseChatModel"
 _CLASSES = {
@@ -34,6 +34,11 @@ _CLASSES = {
     "langchain_groq.chat_models": "ChatGroq",
 }
 _NAMES = [name for module, classes in _CLASSES.items() for name in knowledge.under(module, classes)]
+# What runs between `invoke` and `_generate`, which the scout takes for granted.
+_BETWEEN = (
+    "generate", "agenerate", "generate_prompt", "agenerate_prompt", "_generate_with_cache", "_agenerate_with_cache",
+    "_convert_input", "_should_stream",
+)  # fmt: skip
 
 
 def _pending(needs: Needs) -> Unknown:
@@ -51,7 +56,7 @@ def _call(r: Reader, model: Any, value: Any, mode: Mode, kwargs: dict[str, Any])
     kwargs = {k: v for k, v in kwargs.items() if k not in ("ls_structured_output_format", "structured_output_format")}
     stop = kwargs.pop("stop", None)
     if clients.listed_as(type(model), chat_models.LISTED) is None:
-        return _read_through(r, model, value, stop, kwargs)
+        return _read_through(r, model, value, mode, stop, kwargs)
     if acting := chat_models.acts(_known(r, kwargs), vars(model)):
         r.effect("stateful-request", f"the request names {acting}, so sending it is a side effect")
         return _pending(r.needs(value))
@@ -66,7 +71,8 @@ def _call(r: Reader, model: Any, value: Any, mode: Mode, kwargs: dict[str, Any])
     in_blocks = model._should_use_protocol_streaming(async_api=mode.is_async, run_manager=heard, **asked)
     streamed = in_blocks or model._should_stream(async_api=mode.is_async, run_manager=heard, **asked)
     request = chat_models.describe(model, streamed=streamed)
-    request.is_async = mode.is_async
+    # The sync twin sends the same request, and needs no event loop.
+    request.is_async = mode.is_async and not (r.own_loop and vars(model).get("http_async_client") is None)
     _complete(
         r,
         request,
@@ -126,12 +132,21 @@ def _copied(value: Any) -> Any:
     return rebuilt(value, _copied(vars(value))) if issubclass(type(value), BaseMessage) else value
 
 
-def _read_through(r: Reader, model: Any, value: Any, stop: Any, kwargs: dict[str, Any]) -> Any:
+def _read_through(r: Reader, model: Any, value: Any, mode: Mode, stop: Any, kwargs: dict[str, Any]) -> Any:
     """Any other model is the user's code: a fake answers by position, and a wrapper may keep state."""
+    cls, handling = type(model), handlers.listed(r, runnables.config_of(r).get("callbacks"))
+    if own := overrides(cls, *_BETWEEN):
+        raise NotUnderstood(f"a model with a {own} of its own")
     messages = r.native(lambda value: model._convert_input(value).to_messages(), [value], {}, list)
-    manager = handlers.Handlers(handlers.listed(r, runnables.config_of(r).get("callbacks")))
+    asked = kwargs | {"stream": True} if mode.stream else kwargs
+    streams = model._should_stream(async_api=mode.is_async, run_manager=SimpleNamespace(handlers=handling), **asked)
+    name = "stream" if streams else "generate"
+    awaits = mode.is_async and lookup(cls, f"_a{name}") is not vars(BaseChatModel)[f"_a{name}"]
+    name = f"_a{name}" if awaits else f"_{name}"
     calls, site = len(r.found.calls), r.site
-    calling.method(r, model, "_generate", messages, stop=stop, run_manager=manager, **kwargs)
+    result = calling.method(r, model, name, messages, stop=stop, run_manager=handlers.Handlers(handling), **kwargs)
+    if type(result := calling.finished(r, result)) is Lazy:
+        iteration.items(r, result)
     if len(r.found.calls) == calls:
         reason = f"{type(model).__name__} is not a class whose calls can go early"
         r.found.obstacles.append(r.doubt(Unknown())._replace(code="unlisted", reason=reason, site=site, fix=None))

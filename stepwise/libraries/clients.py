@@ -17,6 +17,7 @@ from stepwise.errors import StepwiseError
 from stepwise.scout import knowledge
 from stepwise.scout.concrete import Walk
 from stepwise.scout.kinds import by_class, name_of
+from stepwise.scout.outlines import outlined
 from stepwise.scout.reader import Reader
 from stepwise.scout.source import is_framework
 from stepwise.scout.values import Awaitable, NotUnderstood, Pending, Unknown
@@ -187,6 +188,7 @@ def check_allowed(here: Here, host: str | None, name: str, client: Any = None) -
 
 def build(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any], kind: type | None = None) -> Any:
     """Really build a client or bind a model, once: that can take 60 ms, and a step is read many times."""
+    args, kwargs = [outlined(r, value) for value in args], {k: outlined(r, v) for k, v in kwargs.items()}
     try:
         walk = Walk(r.heap, carry=True)
         real_args, real_kwargs = walk.whole((tuple(args), kwargs))

@@ -16,7 +16,7 @@ from stepwise.scout.findings import Findings, Hold, Obstacle
 from stepwise.scout.kinds import is_instance, lookup, name_of
 from stepwise.scout.knowledge import knows, under
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import Facade, Unknown
+from stepwise.scout.values import HARMLESS, Context, Facade, Unknown
 
 # Packages whose handlers only trace or stream.
 TRACERS = (
@@ -147,3 +147,8 @@ def _could_stop(r: Reader, handler: Any, name: str, method: Any) -> bool:
 def _dispatch(r: Reader, *args: Any, **kwargs: Any) -> Unknown:
     r.found.shows = r.found.personal = True
     return Unknown()
+
+
+knows("langchain_core.callbacks.usage.get_usage_metadata_callback")(
+    lambda r, name=None: Context(Unknown(fields=HARMLESS))
+)

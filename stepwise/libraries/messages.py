@@ -9,16 +9,18 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.output_parsers import BaseLLMOutputParser
 from langchain_core.outputs import ChatGeneration, Generation
 from langchain_core.prompt_values import PromptValue
+from langchain_core.utils.json import parse_json_markdown
 
 from stepwise.libraries import clients, openings
 from stepwise.libraries.runnables import Mode, run, runnable
 from stepwise.scout import attributes, calling, containers, objects
+from stepwise.scout.callbacks import calls_back
 from stepwise.scout.kinds import DATA_CLASSES, DICTS, builds_plainly, is_instance, lookup, unknown_of
 from stepwise.scout.knowledge import READ_SOURCE, add, knows, pure, under
+from stepwise.scout.known.models import validate
 from stepwise.scout.known.output import shows
 from stepwise.scout.reader import Reader
-from stepwise.scout.source import is_framework
-from stepwise.scout.values import MISSING, Awaitable, Needs, NotUnderstood, Pending, Unknown
+from stepwise.scout.values import MISSING, Awaitable, Needs, NotUnderstood, Own, Pending, Raised, Unknown
 
 _DATA = [
     f"langchain_core.{package}." for package in ("messages", "documents.base", "prompts", "prompt_values", "outputs")
@@ -36,6 +38,10 @@ def pending_message(cls: type[BaseMessage], needs: Needs, **fields: Any) -> Unkn
 
 def _data(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if not isinstance(function, type):
+        if function.__name__ in ("append", "extend", "__setattr__"):  # they change their object
+            return READ_SOURCE
+        if function.__name__ == "save":
+            return r.effect("effect", "it writes a prompt to a file")
         if inspect.iscoroutinefunction(function):
             twin = function.__globals__.get(function.__name__[1:]) or lookup(type(args[0]), function.__name__[1:])
             return Awaitable(lambda: calling.call(r, twin, args, kwargs))
@@ -80,6 +86,7 @@ shows(
         "messages.base.BaseMessage.pretty_print prompts.chat.BaseChatPromptTemplate.pretty_print",
     )
 )
+calls_back("langchain_core.messages.utils.trim_messages", kind=list)
 
 
 def _count_tokens(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -133,6 +140,9 @@ def _prompt(r: Reader, prompt: Any, value: Any, mode: Mode, kwargs: dict[str, An
         found = {name: containers.find(r, value, name) for name in names}
         if vars(prompt).get("template_format", "f-string") == "f-string":
             value = {name: part for name, part in found.items() if part is not MISSING}
+        if late := {k: v for k, v in prompt.partial_variables.items() if callable(v) or isinstance(v, Own)}:
+            filled = {name: calling.call(r, function, [], {}) for name, function in late.items()}
+            prompt = objects.shallow_copy(r, prompt, partial_variables=prompt.partial_variables | filled)
     result = r.native(
         lambda prompt, value: prompt._format_prompt_with_error_handling(value),
         [prompt, value],
@@ -150,26 +160,48 @@ clients.builds(*under(_PARSERS, "json.JsonOutputParser pydantic.PydanticOutputPa
 clients.builds(*under(f"{_PARSERS}.openai_tools", "PydanticToolsParser JsonOutputToolsParser JsonOutputKeyToolsParser"))
 
 
+def _only_parses(parser: Any) -> bool:
+    """Other parsers, such as `OutputFixingParser`, may call a model."""
+    providers = ("core", "openai", "anthropic", "aws", "google_genai")
+    return type(parser).__module__.startswith(tuple(f"langchain_{name}." for name in providers))
+
+
 def _schemas(parser: Any) -> list[Any]:
     return [schema for schema in (vars(parser).get("pydantic_object"), *vars(parser).get("tools", ())) if schema]
-
-
-def _refuse_validators(parser: Any) -> None:
-    if not all(map(builds_plainly, schemas := _schemas(parser))):
-        raise NotUnderstood(f"the validators of {schemas[0].__name__}")
 
 
 def _parser_method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     parser, name = args[0] if args else None, function.__name__
     if not isinstance(function, type) and "." not in function.__qualname__:
         return r.native(function, args, kwargs)
-    if not is_instance(parser, BaseLLMOutputParser) or not is_framework(type(parser).__module__):
+    if not is_instance(parser, BaseLLMOutputParser) or not _only_parses(parser):
         return READ_SOURCE
     if name == "get_format_instructions":
         return clients.build(r, function, args, kwargs)
-    _refuse_validators(parser)
+    if not all(map(builds_plainly, _schemas(parser))):
+        if name != "parse" or len(args) != 2:
+            raise NotUnderstood("the validators of a parser's schema")
+        return _validated(r, parser, args[1])
     result = r.native(lambda *args, **kwargs: function(parser, *args, **kwargs), args[1:], kwargs)
     return _parsed(parser, result.needs) if type(result) is Unknown else result
+
+
+def _validated(r: Reader, parser: Any, value: Any) -> Any:
+    """For a schema with validators, the library only finds the data, and the validators are read."""
+    schema, *others = _schemas(parser)
+    if others or not vars(parser).get("first_tool_only", True):
+        raise NotUnderstood(f"the validators of {schema.__name__}")
+
+    def find(value: Any) -> Any:
+        if "tools" in vars(parser):
+            return value.tool_calls[0]["args"]
+        return parse_json_markdown(value if isinstance(value, str) else value.text)
+
+    try:
+        data = r.native(find, [value], {}, dict)
+        return validate(r, schema, data)
+    except Raised:
+        return r.effect("not-understood", f"an answer does not fit {schema.__name__}")
 
 
 def _parsed(parser: Any, needs: Needs) -> Unknown:
@@ -184,11 +216,12 @@ add(_parser_method, f"{_PARSERS}.*")
 
 @runnable(f"{_PARSERS}.base.BaseOutputParser", f"{_PARSERS}.base.BaseGenerationOutputParser")
 def _parse(r: Reader, parser: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
-    if not is_framework(type(parser).__module__):
+    if not _only_parses(parser):
         text = value if type(value) is str else attributes.get(r, value, "text")
         generation = objects.made(r, ChatGeneration, message=value, text=text)
         return calling.method(r, parser, "parse_result", [generation])
-    _refuse_validators(parser)
+    if not all(map(builds_plainly, _schemas(parser))):
+        return _validated(r, parser, value)
 
     def parse(value: Any) -> Any:
         return parser.parse_result(

@@ -13,9 +13,18 @@ from stepwise.calls.context import Abandon, Here, active, at, writing
 from stepwise.calls.request import Request
 from stepwise.calls.waiting import ASYNC, END, SYNC, Sync, finish
 from stepwise.errors import StepwiseError
+from stepwise.scout.kinds import lookup
 from stepwise.scout.knowledge import Rule
+from stepwise.scout.source import is_framework
+from stepwise.scout.values import MISSING
 
 Policy = Callable[[Sync, Here, Callable[[], Any], Any, tuple[Any, ...], dict[str, Any]], Coroutine[Any, Any, Any]]
+
+_PROVIDERS = (
+    "openai", "anthropic", "httpx", "httpcore", "requests", "aiohttp", "langchain_openai", "langchain_anthropic",
+    "langchain_google_genai", "langchain_aws", "langchain_ollama", "langchain_groq",
+)  # fmt: skip
+_beneath: list[tuple[type, str]] = []  # their tapped methods
 
 
 class Plan:
@@ -155,6 +164,7 @@ def _async_generator(original: Any, planner: Planner, each: Callable[..., Any]) 
 
 def tap(cls: type, name: str, planner: Planner, rule: Rule | None = None, *, is_async: bool | None = None) -> None:
     """Tap a method that `cls` itself defines. `rule` tells the scout what a call of it does."""
+    _note(cls, name)
     if type(original := vars(cls).get(name)) is types.FunctionType and not _is_tap(original):
         awaits = inspect.iscoroutinefunction(original) if is_async is None else is_async
         _set(cls, name, original, (_coroutine if awaits else _function)(original, planner), rule)
@@ -168,6 +178,7 @@ def tapped(original: Any, planner: Planner, rule: Rule) -> Any:
 
 
 def tap_stream(cls: type, name: str, planner: Planner, each: Callable[..., Any], *, is_async: bool) -> None:
+    _note(cls, name)
     if type(original := vars(cls).get(name)) is types.FunctionType and not _is_tap(original):
         _set(cls, name, original, (_async_generator if is_async else _generator)(original, planner, each), None)
 
@@ -175,6 +186,7 @@ def tap_stream(cls: type, name: str, planner: Planner, each: Callable[..., Any],
 def tap_with(cls: type, name: str, policy: Policy) -> None:
     """Tap a method with a policy of its own, written once as a coroutine."""
     original = getattr(cls, name)
+    _note(cls, name)
 
     def plain(self: Any, *args: Any, **kwargs: Any) -> Any:
         send = functools.partial(original, self, *args, **kwargs)
@@ -198,6 +210,21 @@ def _is_tap(function: Any) -> bool:
 def _set(cls: type, name: str, original: Any, tap: Any, rule: Rule | None) -> None:
     functools.update_wrapper(tap, original).stepwise_rule = rule  # type: ignore[attr-defined]
     type.__setattr__(cls, name, tap)
+
+
+def _note(cls: type, name: str) -> None:
+    if cls.__module__.startswith(_PROVIDERS) and lookup(cls, name) is not MISSING:
+        _beneath.append((cls, name))
+
+
+def mocked() -> str | None:
+    """A provider's method that has been replaced, as in a test. A mock answers by position, so order matters."""
+    for cls, name in _beneath:
+        function = inspect.unwrap(lookup(cls, name))
+        module = function.__globals__.get("__name__", "") if type(function) is types.FunctionType else "unittest"
+        if module.startswith("unittest") or not is_framework(module):
+            return f"{cls.__name__}.{name}"
+    return None
 
 
 def for_subclasses(base: Any, apply: Callable[[type], None]) -> None:

@@ -13,16 +13,19 @@ from functools import partial
 from typing import Any
 
 from langchain_core.documents import Document
+from langchain_core.embeddings import Embeddings
 
 from stepwise.calls.context import Here
 from stepwise.calls.keys import Identity, key_or_none, sketch
 from stepwise.calls.request import Effect, Lasting, Request
 from stepwise.libraries import clients, handlers, lasting, owned, patching, runnables
 from stepwise.libraries.runnables import Mode, runnable
-from stepwise.scout import calling, knowledge, objects
-from stepwise.scout.kinds import unknown_of
+from stepwise.scout import calling, knowledge, objects, operators
+from stepwise.scout.findings import Obstacle
+from stepwise.scout.source import is_framework
+from stepwise.scout.kinds import is_instance, name_of, unknown_of
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, Unknown
+from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Own, Pending, Unknown
 
 STORES = (
     "langchain_core.InMemoryVectorStore",
@@ -34,15 +37,20 @@ EMBEDDINGS = (
     "langchain_openai.OpenAIEmbeddings",
     "langchain_openai.AzureOpenAIEmbeddings",
     "langchain_ollama.OllamaEmbeddings",
+    "langchain_google_genai.GoogleGenerativeAIEmbeddings",
     "langchain_core.DeterministicFakeEmbedding",
 )
 CLIENTS = (
     "langchain_openai.embeddings.base.OpenAIEmbeddings",
     "langchain_openai.embeddings.azure.AzureOpenAIEmbeddings",
     "langchain_ollama.embeddings.OllamaEmbeddings",
+    "langchain_google_genai.embeddings.GoogleGenerativeAIEmbeddings",
 )
 _READS = ("similarity_search", "max_marginal_relevance_search", "get_by_ids")
 _WRITES = ("add_", "delete", "update_", "upsert", "merge_from", "reset_", "drop_", "create_")
+_OPENERS = ("from_existing_index", "from_existing_collection", "from_connection_string", "load_local")
+_IN_MEMORY = ("InMemoryVectorStore", "FAISS")
+_OPENED: dict[str, Any] = {"opened": True}  # as the fields of an unknown: it is a library's store that the step opened
 
 
 def _twins(cls: type, prefixes: tuple[str, ...]) -> list[str]:
@@ -69,13 +77,14 @@ def install_stores() -> None:
             patching.tap(cls, name, partial(_plan, _search), partial(_foresee, _search))
         for name in _twins(cls, _WRITES):
             patching.tap(cls, name, _plan_write, _write)
+        if is_framework(cls.__module__):
+            openers = _OPENERS + ("from_texts", "from_documents") * (cls.__name__ in _IN_MEMORY)
+            knowledge.add(_open, name_of(cls), *(f"{name_of(cls)}.{name}" for name in openers))
 
     patching.for_subclasses(VectorStore, tap)
 
 
 def install_embeddings() -> None:
-    from langchain_core.embeddings import Embeddings
-
     def tap(cls: type) -> None:
         for name in _twins(cls, ("embed_query", "embed_documents")):
             patching.tap(cls, name, partial(_plan, _embedding), partial(_foresee, _embedding))
@@ -170,11 +179,9 @@ def _plan(describe: Describe, here: Here, method: Any, args: tuple[Any, ...], kw
 
 
 def _foresee(describe: Describe, r: Reader, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if type(args[0]) is Unknown:
-        raise NotUnderstood("a store or a model that is not known yet")
-    request, identity = describe(args[0])
-    if not identity:
-        return knowledge.READ_SOURCE
+    request, identity = (None, None) if type(args[0]) is Unknown else describe(args[0])
+    if not (request and identity):
+        return _left_to_the_real_run(r, method, args, kwargs)
     request.is_async, tenant = inspect.iscoroutinefunction(method), r.context.get("tenant")
     pending = partial(_pending, request, method.__name__)
 
@@ -195,6 +202,40 @@ def _foresee(describe: Describe, r: Reader, method: Any, args: list[Any], kwargs
         return r.foresee(request, frozenset(), pending)
 
     return Awaitable(read) if request.is_async else read()
+
+
+def _of_a_library(r: Reader, value: Any) -> bool:
+    if type(value) is Unknown:
+        return value.plain or value.fields is _OPENED
+    module = value.__module__ if inspect.isroutine(value) else type(value).__module__
+    return r.heap.is_plain(value) or (is_framework(module or "") and not isinstance(value, Own))
+
+
+def _open(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Opening a library's store is building a client. It may connect or load files, so the scout does not."""
+    cls, given = (make, args) if isinstance(make, type) else (args[0], args[1:])
+    if not (is_framework(cls.__module__) and all(_of_a_library(r, value) for value in (*given, *kwargs.values()))):
+        return knowledge.READ_SOURCE
+    r.found.shows = r.behind = True
+    return Unknown(cls, r.needs(args, kwargs), plain=False, fields=_OPENED)
+
+
+def _left_to_the_real_run(r: Reader, method: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """A search of a library's store that is not listed cannot go early, but it is no effect."""
+    owner, *given = args
+    if type(owner) is Unknown and owner.fields is not _OPENED:
+        raise NotUnderstood("a store or a model that is not known yet")
+    cls: Any = operators.kind_of(r, owner)
+    parts = () if type(owner) is Unknown else vars(owner).values()
+    hooks = [part for part in parts if inspect.isroutine(part) or is_instance(part, Embeddings)]
+    alone = all(_of_a_library(r, value) for value in (*hooks, *given, *kwargs.values()))
+    if issubclass(cls, Embeddings) or not (alone and is_framework(cls.__module__)):
+        return knowledge.READ_SOURCE
+    reason = f"{cls.__name__} is not a listed store, or the step opens it"
+    r.found.obstacles.append(Obstacle("unlisted", reason, r.step, r.site))
+    r.busy = r.behind = r.found.shows = True
+    found = _pending(Request("retrieval", cls.__name__), method.__name__, r.needs(given, kwargs))
+    return Awaitable(lambda: found) if inspect.iscoroutinefunction(method) else found
 
 
 def _pending(request: Request, method: str, needs: Needs) -> Unknown:

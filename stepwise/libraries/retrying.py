@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwise.scout import knowledge
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import Builtin
+from stepwise.scout.values import HARMLESS, Builtin, Facade, Unknown
 
 knowledge.TRANSPARENT.update(
     {
@@ -29,3 +29,13 @@ def _decorator(r: Reader, function: Any = None, /, **options: Any) -> Any:
 
 
 knowledge.varies("tenacity.stop.*", "tenacity.wait.*", "tenacity.retry.*")
+
+
+class _Attempts(Facade):
+    """`for attempt in Retrying(...): with attempt: ...`"""
+
+    def do_iter(self, r: Reader) -> Any:
+        return (Unknown(fields=HARMLESS),)
+
+
+knowledge.knows("tenacity.Retrying", "tenacity.asyncio.AsyncRetrying")(lambda r, **options: _Attempts())

@@ -12,6 +12,7 @@ from langchain_core.runnables import (
     Runnable,
     RunnableAssign,
     RunnableBinding,
+    RunnableBranch,
     RunnableLambda,
     RunnableParallel,
     RunnableSequence,
@@ -21,6 +22,7 @@ from langchain_core.runnables.config import CONFIG_KEYS
 
 from stepwise.libraries import handlers
 from stepwise.scout import attributes, calling, containers, iteration, objects, operators
+from stepwise.scout.concrete import rebuilt
 from stepwise.scout.kinds import DATA_CLASSES, DICTS, is_instance
 from stepwise.scout.knowledge import knows, pure, under
 from stepwise.scout.known.concurrency import Future, Pool
@@ -93,11 +95,20 @@ def _entered(
     def run() -> Any:
         r.found.emits += 1
         with under_config(r, merged(r, config)):
-            return summary(r, this, input, mode, kwargs)
+            return summary(r, _as_built(r, this), input, mode, kwargs)
 
     if mode.stream:
         return _chunks(r, run)
     return Awaitable(run) if mode.is_async else run()
+
+
+def _as_built(r: Reader, this: Any) -> Any:
+    """A part of a chain with the fields that the step gave it, which are in the overlay."""
+    if type(this).__module__.startswith("langchain_core.runnables") and (fields := r.heap.read(vars(this))) is not vars(
+        this
+    ):
+        return rebuilt(this, {name: r.heap.read(value) for name, value in fields.items()})
+    return this
 
 
 def _chunks(r: Reader, run: Callable[[], Any]) -> Any:
@@ -168,6 +179,11 @@ def _sequence(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, An
     for step in (this.first, *this.middle, this.last):
         value, kwargs = run(r, step, value, mode, **kwargs), {}
     return value
+
+
+@runnable(f"{BASE}.RunnableEachBase")
+def _each(r: Reader, this: Any, value: Any, mode: Mode, kwargs: dict[str, Any]) -> Any:
+    return calling.finished(r, _batch(Mode(mode.is_async), r, this.bound, value, **kwargs))
 
 
 @runnable(f"{BASE}.RunnableBindingBase", f"{BASE}.RunnableBinding", "langchain_core.runnables.retry.RunnableRetry")
@@ -301,6 +317,9 @@ knows(*_methods("assign"))(lambda r, this, **steps: chain(r, this, _assigning(r,
 knows(*_methods("with_fallbacks"))(
     lambda r, this, *args, **options: objects.made(r, RunnableWithFallbacks, runnable=this)
 )
+knows("langchain_core.runnables.branch.RunnableBranch")(
+    lambda r, *branches: objects.made(r, RunnableBranch, branches=branches[:-1], default=branches[-1])
+)
 knows(f"{BASE}.RunnableParallel")(_side_by_side)
 knows(f"{BASE}.RunnableLambda")(
     lambda r, func, afunc=None, name=None: objects.made(r, RunnableLambda, func=func, afunc=afunc)
@@ -326,6 +345,17 @@ knows(f"{BASE}.Runnable._acall_with_config")(
 
 _CONFIG = "langchain_core.runnables.config"
 knows(f"{_CONFIG}.ensure_config")(lambda r, config=None: r.heap.new(merged(r, config)))
+
+
+@knows(f"{_CONFIG}.merge_configs")
+def _merge_configs(r: Reader, *configs: Any) -> Any:
+    config = config_of(r)
+    for given in configs:
+        with r.using(context=r.context | {"config": config}):
+            config = merged(r, given, adding=True)
+    return r.heap.new(dict(config))
+
+
 knows(*under(_CONFIG, "ContextThreadPoolExecutor"))(lambda r, max_workers=None: Pool(max_workers, keeps_context=True))
 knows(f"{_CONFIG}.get_executor_for_config")(lambda r, config: Pool(keeps_context=True))
 

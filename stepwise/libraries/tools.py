@@ -14,10 +14,10 @@ from stepwise.libraries import clients, handlers, owned, patching, runnables
 from stepwise.libraries.messages import pending_message
 from stepwise.libraries.runnables import Mode, runnable
 from stepwise.scout import attributes, calling, containers, objects, operators
-from stepwise.scout.kinds import DICTS, builds_plainly, unknown_of
-from stepwise.scout.knowledge import add, knows
+from stepwise.scout.kinds import DICTS, builds_plainly, overrides, unknown_of
+from stepwise.scout.knowledge import add, knows, under
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import NotUnderstood, Raised, Unknown
+from stepwise.scout.values import Builtin, NotUnderstood, Raised, Unknown
 
 _TOOLS = "langchain_core.tools"
 
@@ -36,6 +36,8 @@ def invoke(r: Reader, tool: Any, value: Any, mode: Mode, kwargs: dict[str, Any])
         if not tool.options:
             raise NotUnderstood("a tool that is not known yet")
         return r.each(tool, lambda option: invoke(r, option, value, mode, kwargs))
+    if own := overrides(type(tool), "run", "arun", "_to_args_and_kwargs", "_parse_input"):
+        raise NotUnderstood(f"a tool with a {own} of its own")
     handlers.stand_before(r, handlers.listed(r, vars(tool).get("callbacks")))
     kind = containers.find(r, value, "type") if type(value) in DICTS else None
     is_call = type(kind) is str and kind == "tool_call"
@@ -122,5 +124,23 @@ add(
     _function_of,
     *(f"{_TOOLS}.{cls}.{name}" for cls in ("structured.StructuredTool", "simple.Tool") for name in ("_run", "_arun")),
 )
-clients.builds(f"{_TOOLS}.convert.tool", f"{_TOOLS}.retriever.create_retriever_tool")
+
+
+def _decorate(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """`@tool`, or `@tool("name", ...)`, which gives the decorator."""
+    if all(type(argument) is str for argument in args):
+        return Builtin(lambda r, function: clients.build(r, _with_options, [make, function, *args], kwargs))
+    return clients.build(r, make, args, kwargs)
+
+
+def _with_options(make: Any, function: Any, /, *args: Any, **options: Any) -> Any:
+    return make(*args, **options)(function)
+
+
+add(_decorate, f"{_TOOLS}.convert.tool")
+clients.builds(f"{_TOOLS}.structured.StructuredTool.from_function", f"{_TOOLS}.retriever.create_retriever_tool")
+clients.builds(
+    f"{_TOOLS}.base.BaseTool.args",
+    *under(f"{_TOOLS}.render", "render_text_description render_text_description_and_args"),
+)
 knows(f"{_TOOLS}.base.BaseTool.run")(lambda r, tool, tool_input: invoke(r, tool, tool_input, Mode(), {}))

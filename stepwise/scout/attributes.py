@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import types
 from typing import Any
 
 from pydantic import BaseModel
 
-from stepwise.scout import calling, containers, knowledge
+from stepwise.scout import calling, containers, knowledge, objects
 from stepwise.scout.concrete import attributes_of
-from stepwise.scout.kinds import SCALARS, hints_of, is_atom, is_instance, lookup, unknown_of
+from stepwise.scout.kinds import SCALARS, hints_of, is_atom, is_hand_written, is_instance, lookup, overrides, unknown_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.source import is_framework
 from stepwise.scout.values import (
@@ -74,6 +75,8 @@ def _inherited(r: Reader, cls: type, name: str, after: type | None = None) -> An
 
 def _of_instance(r: Reader, obj: Any, cls: type, name: str) -> Any:
     inherited = _inherited(r, cls, name)
+    if name in ("name", "value") and inherited is vars(enum.Enum)[name]:
+        return vars(obj)[f"_{name}_"]
     if type(inherited) is property:
         return _bind(r, inherited, obj, cls, name)
     if cls not in SCALARS:
@@ -124,9 +127,9 @@ def _bind(r: Reader, found: Any, obj: Any, cls: type, name: str) -> Any:
         return Bound(found, (obj,))
     if type(obj) is Unknown and kind is not property:
         return Unknown(None, obj.needs, plain=obj.plain)
-    if is_atom(cls):
+    if is_atom(cls) and not is_hand_written(found):
         return r.attempt(getattr, obj, name)
-    if kind is property:
+    if kind is property or kind is enum.property:
         return calling.call(r, found.fget, [obj], {})
     if kind is functools.cached_property:
         value = calling.call(r, found.func, [obj], {})
@@ -146,8 +149,11 @@ def _of_class(r: Reader, cls: type, name: str) -> Any:
     library = is_framework(type(found).__module__) and type(found).__module__ != "builtins"
     if found is not MISSING and not describes_class and not (library and hasattr(type(found), "__get__")):
         return _bind(r, found, MISSING, cls, name)
-    if not is_framework(type(cls).__module__):
-        raise NotUnderstood(f"the metaclass of {cls.__name__}")
+    if not is_framework(type(cls).__module__) and not describes_class:
+        if (found := _inherited(r, type(cls), name)) is not MISSING:
+            return _bind(r, found, cls, type(cls), name)
+        if overrides(type(cls), "__getattr__"):
+            raise NotUnderstood(f"the metaclass of {cls.__name__}")
     return getattr(cls, name, MISSING)
 
 
@@ -163,9 +169,8 @@ def _of_module(r: Reader, module: types.ModuleType, name: str) -> Any:
 def _of_own(r: Reader, obj: Any, name: str) -> Any:
     if isinstance(obj, Super):
         instance = obj.instance
-        cls: Any = (
-            instance if is_instance(instance, type) else instance.kind if type(instance) is Unknown else type(instance)
-        )
+        of_class = is_instance(instance, type) and not issubclass(obj.after, type)
+        cls: Any = instance if of_class else instance.kind if type(instance) is Unknown else type(instance)
         found = _inherited(r, cls, name, obj.after)
         return _bind(r, found, MISSING if cls is instance else instance, cls, name)
     if isinstance(obj, Closure):
@@ -248,9 +253,12 @@ def _intercepted(r: Reader, obj: Any, cls: Any, name: str, value: Any) -> bool:
     if type(setter) is not types.FunctionType:
         return False
     if issubclass(cls, BaseModel) and is_framework(setter.__module__):
-        if cls.model_config.get("frozen") or cls.model_config.get("validate_assignment"):
-            raise NotUnderstood(f"validation when {cls.__name__}.{name} is set")
-        return False
+        if cls.model_config.get("frozen") and name[0] != "_":
+            raise NotUnderstood(f"setting {name!r} on a frozen {cls.__name__}")
+        validated = cls.model_config.get("validate_assignment") and name in cls.model_fields
+        if validated:
+            objects.assign_field(r, obj, name, value)
+        return bool(validated)
     if dataclasses.is_dataclass(cls) and setter.__code__.co_filename == "<string>":
         raise Raised(dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}"))
     calling.call(r, setter, [obj, name, value], {})

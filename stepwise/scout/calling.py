@@ -6,6 +6,7 @@ import ast
 import functools
 import gc
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -41,6 +42,8 @@ from stepwise.scout.values import (
 
 MAX_DEPTH = 48
 PATIENCE = 3
+# The parts of the standard library that are read like any other code.
+_READABLE = ("collections.namedtuple.", "collections.UserDict.", "collections.UserList.", "collections.ChainMap.")
 
 
 class _Lost(BaseException):
@@ -148,11 +151,13 @@ def _named(r: Reader, callee: Any, name: str, args: list[Any], kwargs: dict[str,
 
 
 def _rule(callee: Any, name: str) -> knowledge.Rule | None:
-    rule = knowledge.rule_for(name)
+    rule, package = knowledge.rule_for(name), name.partition(".")[0]
+    if rule and package in sys.stdlib_module_names and not is_standard(package):
+        return None
     if rule and type(callee) is types.FunctionType:
         # A user's decorator, or our own tap, may have copied a library function's name.
         module = callee.__globals__.get("__name__", "")
-        genuine = is_framework(module) or module.partition(".")[0] == name.partition(".")[0]
+        genuine = is_framework(module) or module.partition(".")[0] == package
         if not genuine or (module.startswith("stepwise.") and hasattr(callee, "__wrapped__")):
             return None
     return rule
@@ -184,6 +189,8 @@ def _cached(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -
 
 def read_function(r: Reader, function: types.FunctionType, args: list[Any], kwargs: dict[str, Any]) -> Any:
     code, module = function.__code__, function.__globals__.get("__name__", "")
+    if function in r.outlines:
+        return call(r, r.outlines[function], args, kwargs)
     if module.startswith("stepwise.") and (original := getattr(function, "__wrapped__", None)):
         # One of our taps, which may say what its call does.
         rule = getattr(function, "stepwise_rule", None)
@@ -193,7 +200,7 @@ def read_function(r: Reader, function: types.FunctionType, args: list[Any], kwar
         accepted = inspect.signature(function.__wrapped__).parameters
         added = {"config", "langsmith_extra"} - set(accepted)  # a tracing decorator's own parameters
         return call(r, function.__wrapped__, args, {k: v for k, v in kwargs.items() if k not in added})
-    if is_standard(module):
+    if is_standard(module) and not f"{module}.{code.co_qualname}".startswith(_READABLE):
         return _standard_decorator(r, function, args, kwargs)
     foreign = not is_framework(module) and not r.is_users(module, code.co_filename)
     if foreign and (r.trusted or module.partition(".")[0] in r.lost):
@@ -218,6 +225,8 @@ def _standard_decorator(r: Reader, function: Any, args: list[Any], kwargs: dict[
         "asynccontextmanager.<locals>.helper",
     ):
         return handling.Managed(call(r, function.__wrapped__, args, kwargs))
+    if function.__code__.co_qualname == "singledispatch.<locals>.wrapper" and args and type(args[0]) is not Unknown:
+        return call(r, function.dispatch(type(args[0])), args, kwargs)
     raise NotUnderstood(qualified(function) or "a function")
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections import Counter, defaultdict, deque
+from enum import Enum
+from types import MappingProxyType
 from typing import Any
 
 from stepwise.scout import attributes, calling, iteration, operators
-from stepwise.scout.kinds import CONTAINERS, DICTS, LISTS, SCALARS, is_atom, lookup
+from stepwise.scout.kinds import CONTAINERS, DICTS, LISTS, SCALARS, is_atom, lookup, overrides
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import MISSING, NotUnderstood, Pending, Raised, Unknown, check_size
+from stepwise.scout.values import HARMLESS, MISSING, NotUnderstood, Pending, Raised, Unknown, check_size
 
 _PLACED = {"append", "appendleft", "add", "insert"}
 _TAKING = {"pop", "popleft", "popitem"}
@@ -30,6 +32,8 @@ def sized(r: Reader, container: Any) -> Any:
 def element_of(container: Unknown) -> Any:
     if container.item is not MISSING:
         return container.item
+    if container.fields is HARMLESS:
+        return container
     return Unknown(str if container.kind is str else None, container.needs, plain=container.plain)
 
 
@@ -38,7 +42,7 @@ def hashable(r: Reader, key: Any) -> Any:
     cls = type(key)
     if cls in SCALARS or cls is Unknown or is_atom(cls):
         return key
-    if lookup(cls, "__hash__") in (object.__hash__, type.__hash__):
+    if lookup(cls, "__hash__") in (object.__hash__, type.__hash__, Enum.__hash__, str.__hash__):
         return key
     try:
         real = r.real(key)
@@ -78,6 +82,8 @@ def get_item(r: Reader, container: Any, key: Any) -> Any:
     cls = type(container)
     if cls in DICTS:
         return _dict_item(r, container, key)
+    if cls is MappingProxyType:
+        return _dict_item(r, container.copy(), key)
     if cls is Unknown and container.options:
         return r.each(container, lambda option: get_item(r, option, key))
     if (result := operators.hook(r, container, "__getitem__", key)) is not MISSING:
@@ -89,9 +95,9 @@ def get_item(r: Reader, container: Any, key: Any) -> Any:
         if type(key) is slice or (type(key) is Unknown and key.kind is slice):
             return Unknown(content.kind, r.needs(content, key), plain=content.plain, item=content.item)
         r.risks += 1
-        return (
-            r.heap.join([element_of(content), Unknown(None, r.needs(key))]) if content.item is MISSING else content.item
-        )
+        if content.item is not MISSING or content.fields is HARMLESS:
+            return element_of(content)
+        return r.heap.join([element_of(content), Unknown(None, r.needs(key))])
     if cls in LISTS or issubclass(cls, tuple):
         if type(key) is Unknown:
             r.risks += 1
@@ -101,6 +107,8 @@ def get_item(r: Reader, container: Any, key: Any) -> Any:
         return r.heap.new(part) if type(key) is slice and type(part) is list else part
     if cls is str and type(key) in (int, slice):
         return r.attempt(operator.getitem, container, key)
+    if issubclass(cls, type) and overrides(container, "__class_getitem__"):
+        return calling.method(r, container, "__class_getitem__", key)
     if issubclass(cls, type) or is_atom(cls):  # as in `list[str]` and `Literal["a"]`
         try:
             return r.attempt(operator.getitem, container, r.real(key, carry=True))
@@ -164,6 +172,13 @@ def assign(r: Reader, container: Any, other: Any) -> None:
     r.heap.replace(container, content if type(content) is Unknown else content.copy())
 
 
+def emptied(container: Any) -> Any:
+    """An empty container like this one."""
+    if type(container) is defaultdict:
+        return defaultdict(container.default_factory)
+    return deque(maxlen=container.maxlen) if type(container) is deque else type(container)()
+
+
 def append(r: Reader, sequence: Any, element: Any) -> None:
     if type(content := r.store(sequence)) is Unknown:
         blur(r, sequence, None, element)
@@ -212,10 +227,7 @@ def change(r: Reader, container: Any, name: str, args: list[Any], kwargs: dict[s
             name, rest = "__delitem__", [r.attempt(r.real(container).index, *rest)]
         if name == "clear":
             r.store(container)
-            r.heap.replace(
-                container,
-                container.__class__() if type(container) is not defaultdict else defaultdict(container.default_factory),
-            )
+            r.heap.replace(container, emptied(container))
             return None
         if type(sized(r, container) if name == "popitem" else r.heap.read(container)) is not Unknown:
             return r.attempt(getattr(r.store(container), name), *rest, *placed, **kwargs)

@@ -62,6 +62,8 @@ def _call(f: Frame, node: ast.Call) -> Any:
     callee = value_of(f, node.func)
     if callee is super and not node.args:
         return Super(f.load("__class__"), f.first_argument)
+    if callee is locals and not f.parent:
+        return r.heap.new(dict(r.heap.read(f.variables)))
     starred = ast.Starred in map(type, node.args)
     args = r.heap.read(_list(f, node.args)) if starred else [value_of(f, argument) for argument in node.args]
     kwargs = _keywords(f, node.keywords) if node.keywords else {}

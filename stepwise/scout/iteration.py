@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from pydantic import BaseModel
@@ -14,7 +15,7 @@ from stepwise.scout.reader import Reader
 from stepwise.scout.values import MISSING, Facade, Lazy, NotUnderstood, Raised, Unknown, check_size
 
 Consume = Callable[[Any], None]
-_FIXED = frozenset({tuple, frozenset, str, bytes, range}) | VIEWS
+_FIXED = frozenset({tuple, frozenset, str, bytes, range, MappingProxyType}) | VIEWS
 
 
 class _FromConsumer(BaseException):

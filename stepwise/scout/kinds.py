@@ -8,7 +8,7 @@ import enum
 import types
 import typing
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel
@@ -33,6 +33,7 @@ ATOM_MODULES = {
     "datetime",
     "decimal",
     "fractions",
+    "inspect",
     "uuid",
     "re",
     "pathlib",
@@ -54,47 +55,16 @@ DATA_CLASSES = [
     "pydantic.root_model.RootModel",
     "pydantic.types.",
 ]
-_HOOKS = frozenset(
-    f"__{name}__"
-    for name in [
-        "str",
-        "repr",
-        "format",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "hash",
-        "bool",
-        "len",
-        "iter",
-        "next",
-        "contains",
-        "getitem",
-        "getattr",
-        "getattribute",
-        "add",
-        "radd",
-        "mul",
-        "mod",
-        "or",
-        "index",
-        "int",
-        "float",
-        "fspath",
-        "del",
-        "copy",
-        "deepcopy",
-        "reduce",
-        "reduce_ex",
-        "missing",
-        "call",
-    ]
-)
+_SPECIAL = """
+str repr format eq ne lt le gt ge hash bool len iter next contains getitem getattr getattribute add radd mul mod or
+index int float fspath del copy deepcopy reduce reduce_ex missing call
+"""
+_HOOKS = frozenset(f"__{name}__" for name in _SPECIAL.split())
 _BUILDERS = ("__init__", "__new__", "__post_init__", "model_post_init", "__setattr__", "_missing_")
-_SCHEMA_HOOKS = ("__get_pydantic_core_schema__", "__get_pydantic_json_schema__", "model_json_schema")
+_SCHEMA_HOOKS = (
+    "__get_pydantic_core_schema__", "__get_pydantic_json_schema__", "model_json_schema", "__init_subclass__",
+    "__pydantic_init_subclass__",
+)  # fmt: skip
 
 
 def by_class(function: F) -> F:
@@ -131,12 +101,26 @@ def is_atom(cls: type) -> bool:
 @by_class
 def is_data(cls: type) -> bool:
     """Whether printing, comparing, copying or dumping an instance runs only library code."""
-    if issubclass(cls, BaseModel):
-        decorators = cls.__pydantic_decorators__
-        hooks: list[Any] = [*decorators.field_serializers.values(), *decorators.model_serializers.values()]
-        if any(_users(hook.func) for hook in [*hooks, *decorators.computed_fields.values()]):
-            return False
-    return all(_listed(base) or (_pure_python(base) and not _defines(base, _HOOKS)) for base in cls.__mro__)
+    if issubclass(cls, BaseModel) and any(map(is_hand_written, _serializers(cls))):
+        return False
+    # A library's methods call each other, so overriding one of them is a hook too.
+    bases = [base for base in cls.__mro__ if _listed(base) and base.__module__.startswith(("langchain", "string"))]
+    hooks = _HOOKS.union(*map(vars, bases))
+    return all(_listed(base) or (_pure_python(base) and not _defines(base, hooks)) for base in cls.__mro__)
+
+
+def _serializers(cls: type[BaseModel]) -> list[Any]:
+    found = cls.__pydantic_decorators__
+    hooks: list[Any] = [*found.field_serializers.values(), *found.model_serializers.values()]
+    hooks += found.computed_fields.values()
+    hooks += [m for field in cls.model_fields.values() for m in field.metadata if "Serializer" in type(m).__name__]
+    return [*(hook.func for hook in hooks), *(cls.model_config.get("json_encoders") or {}).values()]
+
+
+def overrides(cls: type, *names: str) -> str | None:
+    """The first of these methods that the app has replaced with its own."""
+    own = [base for base in cls.__mro__ if not is_framework(base.__module__)]
+    return next((name for name in names for base in own if name in vars(base)), None)
 
 
 @by_class
@@ -146,7 +130,7 @@ def builds_plainly(cls: type) -> bool:
 
     def check(hint: Any) -> bool:
         if not isinstance(hint, type) or typing.get_origin(hint):
-            if _users(getattr(hint, "func", None) or getattr(hint, "discriminator", None)):
+            if is_hand_written(getattr(hint, "func", None) or getattr(hint, "discriminator", None)):
                 return False
             return all(check(argument) for argument in typing.get_args(hint))
         if hint in seen or _listed(hint) or is_atom(hint) or hint in CONTAINERS:
@@ -165,7 +149,7 @@ def validators_of(cls: type[BaseModel]) -> list[Any]:
         found.validators,
         found.root_validators,
     ]
-    return [hook for group in groups for hook in group.values() if _users(hook.func)]
+    return [hook for group in groups for hook in group.values() if is_hand_written(hook.func)]
 
 
 def hints_of(cls: type) -> dict[str, Any]:
@@ -206,17 +190,18 @@ def _pure_python(cls: type) -> bool:
 
 
 def _defines(cls: type, names: Any) -> bool:
-    return any(_users(cls.__dict__.get(name)) for name in names)
+    return any(is_hand_written(cls.__dict__.get(name)) for name in names)
 
 
-def _users(function: Any) -> bool:
+def is_hand_written(function: Any) -> bool:
     """Whether this is hand-written code, and not what dataclasses, pydantic or LangChain supply."""
+    function = function.func if type(function) in (partial, cached_property) else function
     function = getattr(function, "fget", None) or getattr(function, "__func__", function)
     if not isinstance(function, types.FunctionType):
         return False
     package = function.__globals__.get("__name__", "").partition(".")[0]
     generated = function.__code__.co_filename == "<string>" and "__create_fn__" in function.__code__.co_qualname
-    supplied = package.startswith(("namedtuple_", "pydantic", "langchain_core"))
+    supplied = package.startswith("namedtuple_") or package in ("pydantic", "pydantic_settings", "langchain_core")
     return not (generated or supplied or is_standard(package))
 
 
@@ -225,7 +210,8 @@ def _builds_itself(cls: type) -> bool:
         return True
     if issubclass(cls, BaseModel):
         factories = [field.default_factory for field in cls.model_fields.values()]
-        return bool(validators_of(cls)) or any(map(_is_users_factory, factories))
+        extras = [cls.model_config.get("json_schema_extra"), *(f.json_schema_extra for f in cls.model_fields.values())]
+        return bool(validators_of(cls)) or any(map(_is_users_factory, factories)) or any(map(callable, extras))
     if dataclasses.is_dataclass(cls):
         return any(_is_users_factory(field.default_factory) for field in dataclasses.fields(cls))
     return False

@@ -12,7 +12,7 @@ from typing import Any
 
 from stepwise.scout.kinds import lookup
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import MISSING, NotUnderstood, Unknown
+from stepwise.scout.values import HARMLESS, MISSING, Lazy, NotUnderstood, Unknown
 
 Rule = Callable[[Reader, Any, list[Any], dict[str, Any]], Any]
 READ_SOURCE: Any = object()  # what a rule gives to decline
@@ -71,7 +71,27 @@ def apply(r: Reader, summary: Callable[..., Any], args: list[Any], kwargs: dict[
 
 def pure(*names: str, kind: type | None = None) -> None:
     """These depend only on their arguments, so the scout really calls them. They give a `kind`."""
-    add(lambda r, function, args, kwargs: r.native(function, args, kwargs, kind), *names)
+    add(lambda r, function, args, kwargs: r.native(function, listed(r, args), kwargs, kind), *names)
+
+
+def listed(r: Reader, args: list[Any]) -> list[Any]:
+    """The arguments, with a list for each of the scout's iterators."""
+    from stepwise.scout import iteration
+
+    return [iteration.items(r, argument) if type(argument) is Lazy else argument for argument in args]
+
+
+def opaque(*names: str) -> None:
+    """These only compute, as does every use of what they give, and the scout leaves that to the real run."""
+
+    def rule(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Unknown:
+        if not all(map(r.heap.is_plain, [*args, *kwargs.values()])):
+            raise NotUnderstood("these arguments")
+        r.risks += 1
+        r.found.shows = True
+        return Unknown(None, r.needs(args, kwargs), fields=HARMLESS)
+
+    add(rule, *names)
 
 
 def varies(*names: str, kind: type | None = None) -> None:

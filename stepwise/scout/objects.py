@@ -9,7 +9,7 @@ import types
 from functools import lru_cache
 from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from stepwise.scout import attributes, calling, containers, operators
 from stepwise.scout.concrete import attributes_of, hollow, rebuilt
@@ -20,6 +20,7 @@ from stepwise.scout.kinds import (
     is_atom,
     is_data,
     lookup,
+    overrides,
     unknown_of,
     validators_of,
 )
@@ -28,7 +29,10 @@ from stepwise.scout.source import is_framework, is_standard
 from stepwise.scout.values import (
     MISSING,
     Awaitable,
+    Bound,
+    Builtin,
     Closure,
+    Lazy,
     Needs,
     NotUnderstood,
     Own,
@@ -37,23 +41,33 @@ from stepwise.scout.values import (
     Unknown,
 )
 
+_REAL_CLASSES = {
+    Closure: types.FunctionType,
+    Bound: types.MethodType,
+    Builtin: types.BuiltinFunctionType,
+    Awaitable: types.CoroutineType,
+    Lazy: types.GeneratorType,
+}
+
 
 def is_a(r: Reader, value: Any, classes: Any) -> Any:
     """`isinstance`."""
     if type(classes) is Unknown:
         return Unknown(bool, r.needs(value, classes))
+    wanted = classes if isinstance(classes, tuple) else get_args(classes) or (classes,)
+    if any(overrides(type(cls), "__instancecheck__", "__subclasscheck__") for cls in wanted):
+        raise NotUnderstood("a class with a test of its own for its instances")
     if type(value) is Unknown:
         if value.options:
             return r.each(value, lambda option: is_a(r, option, classes))
         if value.kind and r.attempt(issubclass, value.kind, classes):
             return True
-        wanted = classes if isinstance(classes, tuple) else get_args(classes) or (classes,)
         if value.kind and not any(isinstance(cls, type) and issubclass(cls, value.kind) for cls in wanted):
             return False
         return Unknown(bool, value.needs)
     cls: Any = type(value)
     if issubclass(cls, Own):
-        cls = {Closure: types.FunctionType, Awaitable: types.CoroutineType}.get(cls, object)
+        cls = _REAL_CLASSES.get(cls, object)
     return r.attempt(issubclass, cls, classes)
 
 
@@ -71,12 +85,40 @@ def construct(r: Reader, cls: Any, args: list[Any], kwargs: dict[str, Any]) -> A
         return r.attempt(cls, *args, **kwargs)
     if issubclass(cls, enum.Enum) and builds_plainly(cls):
         return r.native(cls, args, kwargs, cls)
-    own_call = lookup(type(cls), "__call__") is not type.__call__
-    if own_call or is_standard(cls.__module__) or lookup(cls, "__del__") is not MISSING:
+    if overrides(type(cls), "__call__"):
+        return calling.call(r, lookup(type(cls), "__call__"), [cls, *args], kwargs)
+    if lookup(type(cls), "__call__") is not type.__call__:
         raise NotUnderstood(f"making a {cls.__name__}")
-    if lookup(cls, "__new__") is not object.__new__:
-        raise NotUnderstood(f"{cls.__name__}.__new__")
-    obj = blank(r, cls)
+    return instantiate(r, cls, *args, **kwargs)
+
+
+def instantiate(r: Reader, cls: Any, /, *given: Any, **kwargs: Any) -> Any:
+    """`type.__call__`."""
+    args = list(given)
+    if overrides(cls, "__new__"):
+        obj = calling.call(r, cls.__new__, [cls, *args], kwargs)
+        if type(obj) is Unknown:
+            return r.each(obj, lambda one: _initialise(r, cls, one, args, kwargs)) if obj.options else obj
+    elif lookup(cls, "__new__") is object.__new__:
+        obj = allocate(r, cls)
+    else:
+        raise NotUnderstood(f"making a {cls.__name__}")
+    return _initialise(r, cls, obj, args, kwargs)
+
+
+def allocate(r: Reader, cls: Any, /) -> Any:
+    """`object.__new__`."""
+    if type(cls) is Unknown:
+        raise NotUnderstood("a class that is not known yet")
+    if (is_standard(cls.__module__) and cls.__module__ != "collections") or lookup(cls, "__del__") is not MISSING:
+        raise NotUnderstood(f"making a {cls.__name__}")
+    return blank(r, cls)
+
+
+def _initialise(r: Reader, cls: Any, obj: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if not issubclass(type(obj), cls):
+        return obj
+    cls = type(obj)
     init = lookup(cls, "__init__")
     if dataclasses.is_dataclass(cls) and getattr(init, "__code__", None) and init.__code__.co_filename == "<string>":
         _fill_dataclass(r, obj, init, args, kwargs)
@@ -107,7 +149,7 @@ def shallow_copy(r: Reader, obj: Any, **changes: Any) -> Any:
             return r.each(obj, lambda option: shallow_copy(r, option, **changes))
         return Unknown(obj.kind, obj.needs, plain=obj.plain, item=obj.item, fields=r.heap.read(obj.fields) | changes)
     if type(obj) in CONTAINERS:
-        containers.assign(r, twin := r.heap.new(obj.__class__()), obj)
+        containers.assign(r, twin := r.heap.new(containers.emptied(obj)), obj)
         return twin
     if is_atom(type(obj)) or type(obj) is tuple:
         return obj
@@ -120,6 +162,8 @@ def shallow_copy(r: Reader, obj: Any, **changes: Any) -> Any:
 
 
 def _exception(r: Reader, cls: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if overrides(cls, "__new__"):
+        raise NotUnderstood(f"{cls.__name__}.__new__")
     if builds_plainly(cls) and is_standard(cls.__module__):
         try:
             return r.native(cls, args, kwargs, cls)
@@ -155,29 +199,63 @@ _signature = lru_cache(maxsize=1024)(inspect.signature)
 def fill_model(r: Reader, obj: Any, /, **data: Any) -> None:
     """`BaseModel.__init__`: pydantic coerces each known field, and the user's validators are read."""
     cls = type(obj)
-    hooks = validators_of(cls)
-    if any(getattr(hook.info, "mode", None) not in ("before", "after") for hook in hooks):
-        raise NotUnderstood(f"the validators of {cls.__name__}")
+    hooks = _readable_hooks(cls)
     for hook in _hooks(hooks, None, "before"):
         data = r.heap.read(_validate(r, cls, hook, r.heap.new(dict(data))))
         if type(data) is not dict:
             raise NotUnderstood(f"the validators of {cls.__name__}")
     data = dict(data)
     for name, field in cls.model_fields.items():
-        value = data.pop(field.alias if field.alias in data else name, MISSING)
+        value = data.pop(next((key for key in _names_of(cls, name) if key in data), ""), MISSING)
         if value is MISSING or (type(value) is Unknown and value.absent):
             value = containers.present(r, value, _default(r, field, required=value is MISSING))
         else:
             obj.__pydantic_fields_set__.add(name)
-            for hook in _hooks(hooks, name, "before"):
-                value = _validate(r, cls, hook, value)
-            value = _coerce(r, cls, name, value)
-            for hook in _hooks(hooks, name, "after"):
-                value = _validate(r, cls, hook, value)
+            value = _validated(r, cls, hooks, name, value)
         r.heap.write(vars(obj))[name] = value
+    if data and cls.model_config.get("extra") == "forbid":
+        raise _invalid()
     _finish_model(r, obj, data)
     for hook in _hooks(hooks, None, "after"):
         calling.call(r, hook.func, [obj], {})
+
+
+def assign_field(r: Reader, obj: Any, name: str, value: Any) -> None:
+    """Setting a field under `validate_assignment`."""
+    hooks = _readable_hooks(type(obj))
+    if _hooks(hooks, None, "before") or _hooks(hooks, None, "after"):
+        raise NotUnderstood(f"validation when {type(obj).__name__}.{name} is set")
+    containers.set_item(r, vars(obj), name, _validated(r, type(obj), hooks, name, value))
+
+
+def _readable_hooks(cls: Any) -> list[Any]:
+    hooks = validators_of(cls)
+    if any(getattr(hook.info, "mode", None) not in ("before", "after") for hook in hooks):
+        raise NotUnderstood(f"the validators of {cls.__name__}")
+    return hooks
+
+
+def _names_of(cls: Any, name: str) -> list[str]:
+    """The keys that may give a field its value, in order."""
+    alias = cls.model_fields[name].validation_alias
+    names = [] if alias is None else getattr(alias, "choices", [alias])
+    if not all(type(one) is str for one in names):
+        raise NotUnderstood(f"the aliases of {cls.__name__}.{name}")
+    by_name = not names or cls.model_config.get("populate_by_name") or cls.model_config.get("validate_by_name")
+    return [*names, name] if by_name else names
+
+
+def _validated(r: Reader, cls: Any, hooks: list[Any], name: str, value: Any) -> Any:
+    for hook in _hooks(hooks, name, "before"):
+        value = _validate(r, cls, hook, value)
+    value = _coerce(r, cls, name, value)
+    for hook in _hooks(hooks, name, "after"):
+        value = _validate(r, cls, hook, value)
+    return value
+
+
+def _invalid() -> Raised:
+    return Raised(Unknown(ValidationError))
 
 
 def _finish_model(r: Reader, obj: Any, extra: dict[str, Any]) -> None:
@@ -202,7 +280,10 @@ def _hooks(hooks: list[Any], field: str | None, mode: str) -> list[Any]:
 
 def _validate(r: Reader, cls: type, hook: Any, value: Any) -> Any:
     wants_info = len(_signature(hook.func).parameters) > 1
-    return calling.call(r, hook.func, [value, *[Unknown()] * wants_info], {})
+    try:
+        return calling.call(r, hook.func, [value, *[Unknown()] * wants_info], {})
+    except Raised as raised:
+        raise (_invalid() if isinstance(raised.error, ValueError | AssertionError) else raised) from None
 
 
 def _default(r: Reader, field: Any, *, required: bool) -> Any:
@@ -211,7 +292,7 @@ def _default(r: Reader, field: Any, *, required: bool) -> Any:
     if type(field.default).__name__ != "PydanticUndefinedType":
         return shallow_copy(r, field.default) if type(field.default) in CONTAINERS else field.default
     if required:
-        raise Raised(ValueError("a required field is missing"))
+        raise _invalid()
     return Unknown()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import operator
+from enum import Enum
 from types import FunctionType
 from typing import Any
 
@@ -33,7 +34,7 @@ def hook(r: Reader, value: Any, name: str, *args: Any) -> Any:
     if cls is None or cls in SCALARS or cls in CONTAINERS or is_atom(cls) or cls.__module__ == "enum":
         return MISSING
     method = lookup(cls, name)
-    if type(method) is not FunctionType or method.__module__.startswith(("pydantic", "langchain_core.messages")):
+    if type(method) is not FunctionType or method.__module__.startswith(("pydantic.", "langchain_core.messages")):
         return MISSING
     if method.__code__.co_filename == "<string>" or hasattr(method, "__wrapped__"):  # made by `dataclass`
         return MISSING
@@ -84,6 +85,8 @@ def binary(r: Reader, name: str, left: Any, right: Any) -> Any:
         return r.each(left, lambda option: binary(r, name, option, right))
     if b is Unknown and right.options and right.kind not in SCALARS:
         return r.each(right, lambda option: binary(r, name, left, option))
+    if a is Unknown and f"__{name}__" in left.fields:
+        return calling.call(r, left.fields[f"__{name}__"], [right], {})
     for value, method, other in ((left, f"__{name}__", right), (right, f"__r{name}__", left)):
         if (result := hook(r, value, method, other)) is not MISSING and result is not NotImplemented:
             return result
@@ -172,6 +175,8 @@ def equal(r: Reader, left: Any, right: Any) -> Any:
             return len(one) == len(other) and all_true(
                 r, (x is y or equal(r, x, y) for x, y in zip(one, other, strict=True))
             )
+    if all(cls in SCALARS or issubclass(cls, Enum) for cls in (a, b)):
+        return left == right
     by_identity = [lookup(cls, "__eq__") is object.__eq__ for cls in (a, b)]
     if all(by_identity) or (any(by_identity) and SCALARS & {a, b}) or left is None or right is None:
         return False

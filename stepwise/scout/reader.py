@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from types import CellType
 from typing import Any
 
+from stepwise.calls.context import Trespass, scout
 from stepwise.calls.request import Effect, Request
 from stepwise.scout.branching import Branching
 from stepwise.scout.concrete import Waits, Walk
 from stepwise.scout.findings import Hold, Limit, Obstacle, Site
 from stepwise.scout.frames import Frame, Live
 from stepwise.scout.source import is_framework
-from stepwise.scout.values import MISSING, NOTHING, Needs, OverBudget, Raised, Unknown
+from stepwise.scout.values import MISSING, NOTHING, Needs, NotUnderstood, OverBudget, Raised, Unknown
 
 FUEL_BETWEEN_CHECKS = 20
 
@@ -48,6 +49,7 @@ class Reader(Branching):
         self.guarded: int | None = None  # how many risks there had been when the enclosing `try` began
         self.limits: tuple[Limit, ...] = ()
         self.concurrent = False
+        self.own_loop = False  # inside `asyncio.run`
         self.on_error_path = False
         self.trusted = False  # inside a function declared free of effects
         self.busy = False  # a call or an effect has come before this point
@@ -56,6 +58,7 @@ class Reader(Branching):
         self.visits: Counter[str] = Counter()
         self.live: dict[tuple[str, int], Live] = {}
         self.context: dict[str, Any] = {}  # what `libraries` keep for the code being read
+        self.outlines: dict[Any, Any] = {}  # the step's own function, by its outline
         self.boxes: dict[int, tuple[Any, dict[str, Any]]] = {}
 
     # What the graph supplies
@@ -223,12 +226,17 @@ class Reader(Branching):
 
     def attempt(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call real code, whose exceptions are those of the code being read."""
+        before, scout.executing = scout.executing, True
         try:
             return function(*args, **kwargs)
+        except Trespass:
+            raise NotUnderstood("a library function that makes a call of its own") from None
         except (RecursionError, MemoryError) as error:
             raise OverBudget("a value is too large or too deeply nested") from error
         except Exception as error:
             raise Raised(error.with_traceback(None)) from None
+        finally:
+            scout.executing = before
 
     @contextmanager
     def beside(self, owner: Hashable = None, calls: int | None = None) -> Iterator[None]:

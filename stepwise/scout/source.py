@@ -9,6 +9,7 @@ import __future__
 
 import ast
 import linecache
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -35,11 +36,25 @@ def is_framework(module: str) -> bool:
     package = module.partition(".")[0]
     if module.startswith("stepwise.cli.demo"):
         return False
-    return is_standard(module) or package.rstrip("2").partition("_")[0] in FRAMEWORKS or package in FRAMEWORKS
+    if is_standard(module) or package.rstrip("2") in FRAMEWORKS:
+        return True
+    # langchain_openai is one, and the app's own langchain_helpers.py is not.
+    file = _file_of(package)
+    return package.partition("_")[0] in FRAMEWORKS and (not file or "-packages" in file)
 
 
+@lru_cache(maxsize=8192)
 def is_standard(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names and module != "__main__"
+    """An app may have a `secrets.py` or a `statistics.py` of its own."""
+    package = module.partition(".")[0]
+    if package not in sys.stdlib_module_names or module == "__main__":
+        return False
+    file = _file_of(package)
+    return not file.endswith(".py") or file.startswith(os.path.dirname(ast.__file__))
+
+
+def _file_of(package: str) -> str:
+    return getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or ""
 
 
 def node_of(code: CodeType, slowly: Callable[[], Any] = nullcontext) -> Function | None:

@@ -198,7 +198,7 @@ def _define(f: Frame, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDe
     f.store(node.name, value)
 
 
-def _loaded(name: str) -> Any:
+def loaded(name: str) -> Any:
     """A module that is already imported. Importing one would run its code."""
     if sys.modules.get(name) is None:
         raise NotUnderstood(f"the first import of {name}")
@@ -207,8 +207,8 @@ def _loaded(name: str) -> Any:
 
 def _import(f: Frame, node: ast.Import) -> None:
     for alias in node.names:
-        module, top = _loaded(alias.name), alias.name.partition(".")[0]
-        f.store(alias.asname or top, module if alias.asname else _loaded(top))
+        module, top = loaded(alias.name), alias.name.partition(".")[0]
+        f.store(alias.asname or top, module if alias.asname else loaded(top))
 
 
 def _import_from(f: Frame, node: ast.ImportFrom) -> None:
@@ -216,8 +216,8 @@ def _import_from(f: Frame, node: ast.ImportFrom) -> None:
         importlib.util.resolve_name, "." * node.level + (node.module or ""), f.namespace.get("__package__")
     )
     for alias in node.names:
-        value = attributes.find(f.reader, _loaded(name), alias.name)
-        f.store(alias.asname or alias.name, _loaded(f"{name}.{alias.name}") if value is MISSING else value)
+        value = attributes.find(f.reader, loaded(name), alias.name)
+        f.store(alias.asname or alias.name, loaded(f"{name}.{alias.name}") if value is MISSING else value)
 
 
 def _unsupported(f: Frame, node: ast.stmt) -> None:

@@ -34,6 +34,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/notes":
             return self.answer(traffic, "write", raw, raw, {"stored": True})
         body = json.loads(raw)
+        if self.path == "/tavily/search":
+            hits = [{"title": "", "url": "", "score": 1, "content": hit} for hit in (body["query"], *traffic.notes)]
+            return self.answer(traffic, "read", body["query"], raw, {"results": hits})
         provider = next(serve for part, serve in providers.BY_PATH.items() if part in self.path)
         kind = "embed" if provider is providers.openai_embeddings else "model"
         self.answer(traffic, kind, texts(body)[0], json.dumps(body, sort_keys=True), provider(self.path, body))

@@ -1,5 +1,15 @@
 """What the calls of Python's built-ins, its standard library and pydantic do. Importing registers them."""
 
-from stepwise.scout.known import builtin, collection, concurrency, models, numeric, output, standard, surroundings
+from stepwise.scout.known import (
+    builtin,
+    collection,
+    concurrency,
+    files,
+    models,
+    numeric,
+    output,
+    standard,
+    surroundings,
+)
 
-__all__ = ["builtin", "collection", "concurrency", "models", "numeric", "output", "standard", "surroundings"]
+__all__ = ["builtin", "collection", "concurrency", "files", "models", "numeric", "output", "standard", "surroundings"]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import re
+import _string  # type: ignore[import-not-found]
+import itertools
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,8 @@ varies("builtins.id", kind=int)
 
 add(lambda r, function, args, kwargs: None, "builtins.object.__init__", "builtins.BaseException.__init__")
 add(lambda r, function, args, kwargs: None, "builtins.Exception.__init__", "builtins.ValueError.__init__")
+knows("builtins.object.__new__")(objects.allocate)
+knows("builtins.type.__call__")(objects.instantiate)
 knows("builtins.isinstance")(objects.is_a)
 knows("builtins.bool")(lambda r, value=False, /: operators.truth(r, value))
 knows("builtins.repr")(lambda r, value, /: operators.text(r, value, repr))
@@ -93,14 +96,29 @@ def _join(r: Reader, separator: Any, parts: Any, /) -> Any:
 
 @knows("builtins.str.format")
 def _format(r: Reader, template: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _filled(r, template, args, kwargs, itertools.count())
+
+
+knows("builtins.str.format_map")(lambda r, template, values, /: _filled(r, template, (), values, itertools.count()))
+
+
+def _filled(r: Reader, template: Any, args: tuple[Any, ...], named: Any, positions: Iterator[int]) -> Any:
     """Only the values that the template names matter, so a whole state may be spread into it."""
     if not isinstance(template, str):
-        return operators.derived(r, str, template, args, kwargs)
-    fields = [field for _, field, _, _ in r.attempt(lambda: list(string.Formatter().parse(template))) if field]
-    nested = "{" in re.sub(r"\{\{|\{[^{}]*\}", "", template)
-    names = {re.split(r"[.\[]", field)[0] for field in fields}
-    used = kwargs if nested else {name: value for name, value in kwargs.items() if name in names}
-    return r.native(str.format, [template, *args], used, str)
+        return operators.derived(r, str, template, args, named)
+    parts = []
+    for literal, field, spec, conversion in r.attempt(lambda: list(string.Formatter().parse(template))):
+        parts.append(literal)
+        if field is not None:
+            first, path = _string.formatter_field_name_split(field)
+            first = next(positions) if first == "" else first
+            value = containers.get_item(r, args if type(first) is int else named, first)
+            for is_attribute, key in r.attempt(list, path):
+                value = (attributes.get if is_attribute else containers.get_item)(r, value, key)
+            if conversion:
+                value = operators.text(r, value, {"s": str, "r": repr}.get(conversion, ascii))
+            parts.append(operators.text(r, value, format, spec and _filled(r, spec, args, named, positions)))
+    return _join(r, "", tuple(parts))
 
 
 @knows("builtins.len")
@@ -218,7 +236,7 @@ def _reversed(r: Reader, sequence: Any, /) -> Lazy:
     return iteration.lazy_over(r, elements if isinstance(elements, Unknown) else tuple(elements[::-1]))
 
 
-def _search(r: Reader, iterable: Any, offer: Callable[[Any, Callable[[Any], None]], None], otherwise: Any) -> Any:
+def search(r: Reader, iterable: Any, offer: Callable[[Any, Callable[[Any], None]], None], otherwise: Any) -> Any:
     """Go through `iterable` until `offer` calls its second argument with a result."""
     exit = Exit(r)
 
@@ -236,12 +254,12 @@ def _search(r: Reader, iterable: Any, offer: Callable[[Any, Callable[[Any], None
 
 @knows("builtins.any")
 def _any(r: Reader, iterable: Any, /) -> Any:
-    return _search(r, iterable, lambda e, stop: when(r, e, partial(stop, True)), False)
+    return search(r, iterable, lambda e, stop: when(r, e, partial(stop, True)), False)
 
 
 @knows("builtins.all")
 def _all(r: Reader, iterable: Any, /) -> Any:
-    return _search(r, iterable, lambda e, stop: when(r, operators.negate(r, e), partial(stop, False)), True)
+    return search(r, iterable, lambda e, stop: when(r, operators.negate(r, e), partial(stop, False)), True)
 
 
 @knows("builtins.next")
@@ -251,7 +269,7 @@ def _next(r: Reader, iterator: Any, default: Any = MISSING, /) -> Any:
         return Unknown(int)
     if type(iterator) is not Lazy:
         raise NotUnderstood("advancing an iterator")
-    return _search(r, iterator, lambda element, stop: stop(element), default)
+    return search(r, iterator, lambda element, stop: stop(element), default)
 
 
 @knows("builtins.sum")

@@ -3,16 +3,48 @@
 from __future__ import annotations
 
 import collections
+from functools import partial
 from typing import Any
 
 from stepwise.scout import calling, containers, iteration, objects, operators
 from stepwise.scout.kinds import CONTAINERS, DICTS
-from stepwise.scout.knowledge import add, knows, pure
+from stepwise.scout.knowledge import add, knows, pure, under
 from stepwise.scout.known.builtin import ranked
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import MISSING, NotUnderstood, Raised, Unknown
 
-pure("collections.Counter", "builtins.dict_keys.*", "builtins.dict_items.*")
+pure("collections.Counter", kind=collections.Counter)
+pure("builtins.dict_keys.*", "builtins.dict_items.*", "_bisect.bisect_left", "_bisect.bisect_right")
+add(
+    lambda r, method, args, kwargs: calling.method(r, args[0].copy(), method.__name__, *args[1:]),
+    "builtins.mappingproxy.*",
+)
+
+
+def _heap(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """The functions of `heapq` that reorder a list in place."""
+    heap, *added = args
+    if type(heap) is not list:
+        raise NotUnderstood("this heap")
+
+    def apply(elements: list[Any], *added: Any) -> tuple[Any, list[Any]]:
+        return function(twin := list(elements), *added), twin
+
+    if type(result := r.native(apply, args, kwargs)) is Unknown:
+        return containers.blur(r, heap, result, *added).item
+    containers.assign(r, heap, [r.adopt(element) for element in result[1]])
+    return result[0]
+
+
+add(_heap, *under("_heapq", "heappush heappop heapify heappushpop heapreplace"))
+
+
+@knows("heapq.nsmallest")
+def _first_few(r: Reader, n: Any, iterable: Any, key: Any = None, *, reverse: bool = False) -> Any:
+    return containers.get_item(r, ranked(r, sorted, iterable, key, reverse=reverse), r.native(slice, [n], {}, slice))
+
+
+knows("heapq.nlargest")(partial(_first_few, reverse=True))
 
 
 def _sequence(r: Reader, cls: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

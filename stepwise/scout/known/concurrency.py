@@ -102,6 +102,18 @@ def _wait(r: Reader, futures: Any) -> Any:
     return _in_any_order(r, futures), r.heap.new(set())
 
 
+@knows("asyncio.tasks.wait")
+def _async_wait(r: Reader, futures: Any) -> Awaitable:
+    return Awaitable(partial(_wait, r, futures))
+
+
+@knows("asyncio.runners.run")
+def _run(r: Reader, coroutine: Any, /) -> Any:
+    """Its loop does not exist yet, so no early call can be made on it."""
+    with r.using(own_loop=True):
+        return calling.awaited(r, coroutine)
+
+
 @knows("asyncio.threads.to_thread")
 def _to_thread(r: Reader, function: Any, /, *args: Any, **kwargs: Any) -> Awaitable:
     return Awaitable(partial(calling.call, r, function, list(args), kwargs))

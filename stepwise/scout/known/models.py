@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 
 from stepwise.scout import calling, containers, objects
-from stepwise.scout.kinds import builds_plainly, is_data, unknown_of
+from stepwise.scout.kinds import DATA_CLASSES, builds_plainly, is_data, overrides, unknown_of
 from stepwise.scout.knowledge import add, knows, pure, under
 from stepwise.scout.known.standard import deep_copy
 from stepwise.scout.reader import Reader
@@ -101,3 +101,22 @@ def _type_adapter(r: Reader, hint: Any) -> _Adapter:
     except Pending:
         pass
     raise NotUnderstood("an adapter for a type that has validators or is not known yet")
+
+
+DATA_CLASSES.append("pydantic_settings.main.BaseSettings")
+pure("pydantic.main.create_model")
+
+
+@knows("pydantic_settings.main.BaseSettings.__init__")
+def _settings(r: Reader, obj: Any, /, **given: Any) -> None:
+    """Settings come from the environment and from files, which the scout may look at."""
+    cls = type(obj)
+    if (
+        not builds_plainly(cls)
+        or overrides(cls, "settings_customise_sources")
+        or cls.model_config.get("cli_parse_args")
+    ):
+        raise NotUnderstood(f"the validators or sources of {cls.__name__}")
+    real = r.native(cls, [], given)
+    fields = dict.fromkeys(cls.model_fields, real) if type(real) is Unknown else vars(real)
+    r.heap.write(vars(obj)).update(fields)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from stepwise.scout import operators
+from stepwise.scout import calling, operators
 from stepwise.scout.knowledge import add, effects, knows, under
+from stepwise.scout.known.files import Buffer
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import MISSING, Builtin, Context, NotUnderstood, Unknown
 
@@ -69,6 +70,9 @@ effects(
     reason="tqdm runs code here",
 )
 displays("opentelemetry.trace.*", "opentelemetry.sdk.trace.*", "langsmith.run_helpers.trace")
+displays(
+    "logging.basicConfig", "logging.Logger.setLevel", *under("warnings", "catch_warnings simplefilter filterwarnings")
+)
 knows("logging.Logger.isEnabledFor")(lambda r, logger, level: Unknown(bool))
 
 
@@ -79,6 +83,11 @@ def _stream(value: Any) -> None:
 
 @knows("builtins.print")
 def _print(r: Reader, *values: Any, file: Any = None, **options: Any) -> None:
+    if type(file) is Buffer:
+        texts = [operators.text(r, value) for value in values]
+        line = calling.method(r, options.get("sep", " "), "join", texts)
+        file.do_write(r, operators.binary(r, "add", line, options.get("end", "\n")))
+        return
     _stream(file)
     r.found.personal = True
     _show(r, None, list(values), {})

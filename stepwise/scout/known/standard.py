@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import dataclasses
 import datetime
@@ -11,19 +12,22 @@ import re
 import sys
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
+from types import CoroutineType, FunctionType, MethodType
 from typing import Any
 
-from stepwise.scout import attributes, calling, containers, iteration, objects, operators
-from stepwise.scout.kinds import DATA_CLASSES
-from stepwise.scout.knowledge import add, effects, knows, pure, under, varies
+from stepwise.scout import attributes, calling, containers, iteration, objects, operators, statements
+from stepwise.scout.callbacks import calls_back
+from stepwise.scout.knowledge import add, effects, knows, listed, opaque, pure, under, varies
+from stepwise.scout.known.builtin import search, when
 from stepwise.scout.reader import Reader
+from stepwise.scout.source import is_generator
 from stepwise.scout.values import (
     MISSING,
     Bound,
     Builtin,
     Closure,
     Context,
+    Facade,
     Lazy,
     NotUnderstood,
     Unknown,
@@ -37,10 +41,9 @@ pure(
         for module in ("re", "datetime", "urllib.parse", "typing", "typing_extensions", "string", "zoneinfo")
     )
 )
-pure("json.loads", "ast.literal_eval", "tomllib._parser.loads", "difflib.get_close_matches", "shlex.split")
+pure("ast.literal_eval", "tomllib._parser.loads", "difflib.get_close_matches", "shlex.split")
 pure("types.SimpleNamespace", "uuid.UUID", "uuid.uuid5", "uuid.uuid3", "enum.*", "calendar.monthrange")
 pure(
-    "json.dumps",
     "pprint.pformat",
     "inspect.cleandoc",
     "shlex.quote",
@@ -63,11 +66,23 @@ varies(*under("time", "time_ns monotonic_ns perf_counter_ns strftime localtime g
 varies("uuid.uuid4", "uuid.uuid1", "secrets.*", "posix.urandom", "posix.getpid", "_thread.get_ident")
 varies(*under("random.Random", "randint randrange uniform choice choices sample gauss"), "_random.Random.random")
 varies("traceback.format_exc", "traceback.format_exception", kind=str)
-effects(*under("posix", "mkdir remove unlink rename system"), "os.makedirs", "shutil.*", reason="it changes files")
+effects(*under("posix", "mkdir remove unlink rename system"), "shutil.*", reason="it changes files")
 effects("subprocess.*", reason="it runs a program")
 knows("typing.cast")(lambda r, hint, value: value)
+knows("typing._BaseGenericAlias.__call__")(
+    lambda r, alias, /, *args, **kwargs: calling.call(r, alias.__origin__, list(args), kwargs)
+)
+knows("enum.Enum.__format__")(lambda r, member, spec: operators.text(r, operators.text(r, member), format, spec))
 
-DATA_CLASSES.append(f"{__name__}.Digest")
+pure("fnmatch.fnmatch", "fnmatch.fnmatchcase", "fnmatch.filter", "mimetypes.guess_type", "zlib.crc32")
+pure(*under("platform", "system machine release node python_version"), kind=str)
+pure(*under("_operator", "lt le eq ne ge gt not_ truth neg abs pow"), *under("yaml", "dump safe_dump"))
+opaque("difflib.SequenceMatcher", "difflib.unified_diff", "difflib.ndiff")
+opaque("xml.etree.ElementTree.XML", "email.message_from_string", "email.message_from_bytes", "email.utils.parseaddr")
+# What pages and answers are parsed with.
+opaque("bs4.BeautifulSoup", "lxml.html.fromstring", "html2text.html2text", "markdownify.markdownify")
+opaque("markdown.core.markdown", "json_repair.json_repair.loads", "json_repair.json_repair.repair_json")
+opaque("dateutil.parser._parser.parse", "dateutil.relativedelta.relativedelta")
 
 
 @knows("builtins.input", "getpass.unix_getpass", "builtins.breakpoint")
@@ -77,27 +92,11 @@ def _ask_a_person(r: Reader, *args: Any) -> Any:
     return Unknown(str)
 
 
-def _substitute(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if type(args[1] if len(args) > 1 else None) not in (Closure, FunctionType):
-        return r.native(function, args, kwargs, str)
-    callback = args[1]
-    if r.needs(args) or any(type(argument) is Unknown for argument in args):
-        r.fork(Unknown(None, r.needs(args)), [partial(calling.call, r, callback, [Unknown()], {}), lambda: None])
-        return Unknown(str, r.needs(args))
-    parts: list[Any] = []
-
-    def replace(match: re.Match[str]) -> str:
-        parts.append(calling.call(r, callback, [match], {}))
-        return parts[-1] if type(parts[-1]) is str else ""
-
-    result = r.attempt(function, args[0], replace, *args[2:], **kwargs)
-    return result if all(type(part) is str for part in parts) else Unknown(str, r.needs(parts))
+calls_back("re.sub", "re.Pattern.sub", "json.dumps", kind=str)
+calls_back("re.subn", "re.Pattern.subn", "json.loads")
 
 
-add(_substitute, "re.sub", "re.Pattern.sub")
-
-
-def _eager(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Lazy:
+def eager(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Lazy:
     """A function that gives a finite iterator over its arguments."""
 
     def gather(*args: Any, **kwargs: Any) -> list[Any]:
@@ -105,12 +104,11 @@ def _eager(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) ->
         check_size(len(elements), 10_000)
         return elements
 
-    listed = [iteration.items(r, argument) if type(argument) is Lazy else argument for argument in args]
-    return iteration.lazy_over(r, r.native(gather, listed, kwargs, list))
+    return iteration.lazy_over(r, r.native(gather, listed(r, args), kwargs, list))
 
 
-add(_eager, "re.finditer", "re.Pattern.finditer")
-add(_eager, *under("itertools", "product combinations permutations zip_longest batched pairwise accumulate"))
+add(eager, "re.finditer", "re.Pattern.finditer")
+add(eager, *under("itertools", "product combinations permutations zip_longest batched pairwise accumulate"))
 
 
 @knows("itertools.chain.from_iterable")
@@ -125,37 +123,63 @@ knows("itertools.chain")(lambda r, *iterables: _flatten(r, iterables))
 
 @knows("itertools.islice")
 def _islice(r: Reader, iterable: Any, *bounds: Any) -> Lazy:
-    if type(iterable) is Lazy:
-        raise NotUnderstood("part of an iterator")
-    return iteration.lazy_over(
-        r, containers.get_item(r, containers.build(r, list, iterable), r.native(slice, bounds, {}, slice))
-    )
+    if type(iterable) is not Lazy:
+        part = r.native(slice, bounds, {}, slice)
+        return iteration.lazy_over(r, containers.get_item(r, containers.build(r, list, iterable), part))
+    if len(bounds) != 1 or type(bounds[0]) is not int:
+        raise NotUnderstood("this part of an iterator")
+
+    def push(consume: Callable[[Any], None]) -> None:
+        def offer(pair: Any, stop: Callable[[Any], None]) -> None:
+            consume(pair[1])
+            when(r, operators.equal(r, pair[0], bounds[0]), partial(stop, None))
+
+        if bounds[0]:
+            search(r, calling.call(r, enumerate, [iterable, 1], {}), offer, None)
+
+    return iteration.new_lazy(r, push)
 
 
-class Digest:
-    """A finished hash. The real one is a C object that the scout could not tell from any other."""
+@knows("itertools.groupby")
+def _groupby(r: Reader, iterable: Any, key: Any = None) -> Lazy:
+    elements = iteration.items(r, iterable)
+    keys = elements if key is None else iteration.items(r, calling.call(r, map, [key, elements], {}))
+    runs = r.native(lambda keys: [(k, len(list(same))) for k, same in itertools.groupby(keys)], [keys], {})
+    if isinstance(elements, Unknown) or type(runs) is Unknown:
+        group = r.heap.blurred(elements, r.needs(keys))
+        return iteration.lazy_over(r, Unknown(list, group.needs, item=(Unknown(None, group.needs), group)))
+    rest = iter(elements)
+    return iteration.lazy_over(r, [(k, iteration.lazy_over(r, tuple(itertools.islice(rest, n)))) for k, n in runs])
 
-    def __init__(self, text: str) -> None:
-        self.text = text
 
-    def hexdigest(self) -> str:
-        return self.text
+class Digest(Facade):
+    """A hash, as the bytes that it has been given. The real one is a C object that changes in place."""
 
-    def update(self, more: bytes) -> None:
-        """Never run: the scout only notes that the text is no longer known."""
+    def __init__(self, r: Reader, make: Callable[..., Any], data: Any) -> None:
+        self.make, self.state = make, r.heap.new({"data": data})
+
+    def do_update(self, r: Reader, more: Any) -> None:
+        r.heap.write(self.state)["data"] = operators.binary(r, "add", r.heap.read(self.state)["data"], more)
+
+    def do_hexdigest(self, r: Reader) -> Any:
+        return r.native(lambda data: self.make(data).hexdigest(), [r.heap.read(self.state)["data"]], {}, str)
+
+    def do_digest(self, r: Reader) -> Any:
+        return r.native(lambda data: self.make(data).digest(), [r.heap.read(self.state)["data"]], {}, bytes)
+
+
+def _hash(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Digest:
+    if any(type(option) not in (bool, int, bytes) for option in kwargs.values()):
+        raise NotUnderstood("these arguments")
+    return Digest(r, partial(function, **kwargs), args[0] if args else b"")
 
 
 add(
-    lambda r, function, args, kwargs: r.native(
-        lambda *a, **k: Digest(function(*a, **k).hexdigest()), args, kwargs, Digest
-    ),
+    _hash,
     *under("_hashlib", "openssl_md5 openssl_sha1 openssl_sha256 openssl_sha512"),
+    "_blake2.blake2b",
+    "_blake2.blake2s",
 )
-pure(f"{__name__}.Digest.hexdigest", kind=str)
-knows(f"{__name__}.Digest.update")(
-    lambda r, digest, more: attributes.set_(r, digest, "text", Unknown(str, r.needs(more)))
-)
-pure("builtins.mappingproxy.*", *under("yaml", "dump safe_dump"))
 
 
 @knows("yaml.safe_load")
@@ -178,9 +202,16 @@ def _shuffle(r: Reader, generator: Any, sequence: Any) -> None:
 def _now(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     r.found.shows = True
     now = r.native(function, args, kwargs)
-    if type(now) is not datetime.datetime:
-        return now
+    return _moment(now) if type(now) is datetime.datetime else now
+
+
+def _moment(now: datetime.datetime) -> Unknown:
     day = now.date()
+
+    def shifted(sign: int, r: Reader, span: Any) -> Any:
+        if type(span) is not datetime.timedelta:  # another moment, or a span that is not known
+            return Unknown(None, r.needs(span))
+        return Unknown(datetime.datetime) if span.seconds else _moment(r.attempt(operator.add, now, sign * span))
 
     def strftime(r: Reader, pattern: Any = None, format: Any = None) -> Any:
         pattern = pattern or format
@@ -189,6 +220,7 @@ def _now(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> A
 
     fields = {name: getattr(day, name) for name in ("year", "month", "day", "weekday", "isoweekday")}
     fields |= {"date": Builtin(lambda r: day), "strftime": Builtin(strftime), "__format__": Builtin(strftime)}
+    fields |= {"__add__": Builtin(partial(shifted, 1)), "__sub__": Builtin(partial(shifted, -1))}
     return Unknown(datetime.datetime, fields=fields)
 
 
@@ -225,6 +257,9 @@ for _name in [
     "xor",
 ]:
     knows(f"_operator.{_name}")(_operator(_name))
+knows("operator.methodcaller")(
+    lambda r, name, /, *args, **kwargs: Builtin(lambda r, obj: calling.method(r, obj, name, *args, **kwargs))
+)
 knows("_operator.getitem")(containers.get_item)
 knows("functools.partial")(lambda r, function, /, *args, **kwargs: Bound(function, args, kwargs))
 knows("functools.wraps")(lambda r, wrapped: Builtin(lambda r, function: function))
@@ -307,3 +342,31 @@ def _replace(r: Reader, obj: Any, /, **changes: Any) -> Any:
         )
     kept = [field.name for field in r.attempt(dataclasses.fields, obj) if field.init and field.name not in changes]
     return calling.call(r, type(obj), [], {name: attributes.get(r, obj, name) for name in kept} | changes)
+
+
+# Looking at functions and classes
+
+
+def _inspect(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    subject = args[0] if args else None
+    if type(subject) is Bound and function.__name__ != "signature":
+        subject = subject.function
+    if type(subject) is Closure and function.__name__ == "iscoroutinefunction":
+        return isinstance(subject.node, ast.AsyncFunctionDef) and not is_generator(subject.node)
+    if function.__name__ in ("isawaitable", "iscoroutine"):
+        return objects.is_a(r, subject, CoroutineType)
+    if function.__name__ == "isclass":
+        return objects.is_a(r, subject, type)
+    if type(subject) not in (FunctionType, MethodType):
+        raise NotUnderstood("looking into this")
+    return r.attempt(function, subject)
+
+
+add(_inspect, *under("inspect", "isclass isfunction iscoroutinefunction isasyncgenfunction isawaitable iscoroutine"))
+add(_inspect, "inspect.signature", "inspect.getdoc", *under("asyncio.coroutines", "iscoroutinefunction iscoroutine"))
+pure("inspect.Signature.*", "inspect.Parameter.*")
+
+
+@knows("importlib.import_module")
+def _import_module(r: Reader, name: Any) -> Any:
+    return statements.loaded(name) if type(name) is str else r.effect("not-understood", "it imports an unknown module")

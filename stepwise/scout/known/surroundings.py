@@ -1,33 +1,56 @@
-"""What the scout may look at outside the process's objects: the environment, context variables and regular files."""
+"""What the scout may look at outside the process's objects: the environment and context variables."""
 
 from __future__ import annotations
 
 import contextvars
-import io
-import json
 import os
-import stat
-from collections.abc import Callable
+import sys
+from pathlib import Path
 from typing import Any
 
-from stepwise.scout import calling, containers
-from stepwise.scout.knowledge import add, knows, pure, under
+from stepwise.scout import containers
+from stepwise.scout.knowledge import add, knows, pure
+from stepwise.scout.known import files
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import (
-    MAX_TEXT,
     Context,
     NotUnderstood,
     Raised,
     Unknown,
-    check_size,
 )
 
-pure("os.getenv", "posix.listdir")
+pure("os.getenv")
 
 
 @knows("os._Environ.__getitem__")
 def _variable(r: Reader, environment: Any, name: Any, /) -> Any:
     return r.native(os.environ.__getitem__, [name], {}, str)
+
+
+@knows("os._Environ.__setitem__")
+def _set_variable(r: Reader, environment: Any, name: Any, value: Any, /) -> None:
+    _set_variables(r, {name: value} if type(name) is str else {"": name})
+
+
+def _set_variables(r: Reader, values: dict[str, Any]) -> None:
+    """Steps often set their keys on every run, which changes something only the first time."""
+    if any(type(value) is not str or os.environ.get(name) != value for name, value in values.items()):
+        r.effect("effect", "it changes the environment")
+
+
+@knows("dotenv.main.load_dotenv")
+def _load_dotenv(r: Reader, dotenv_path: Any = None, *, verbose: Any = False, override: Any = False) -> Any:
+    beside = [Path(r.frames[-1].file).absolute().parent, Path.cwd()]  # where it looks depends on how Python runs
+    folders = [above for folder in beside for above in (folder, *folder.parents)]
+    for path in [folder / ".env" for folder in folders] if dotenv_path is None else [dotenv_path]:
+        if r.native(os.path.isfile, [path], {}) is not False:
+            found = files.read(r, sys.modules["dotenv"].dotenv_values, [path], {})
+            if type(found) is Unknown:
+                raise NotUnderstood("a file that is not known yet")
+            _set_variables(
+                r, {k: v for k, v in found.items() if v is not None and (override is not False or k not in os.environ)}
+            )
+    return Unknown(bool)
 
 
 def _mapping_method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -69,68 +92,3 @@ def _context_reset(r: Reader, variable: Any, token: Any, /) -> None:
     if not isinstance(token, Context):
         raise NotUnderstood("this token")
     r.context["variables"] = token.value
-
-
-def _regular(path: Any) -> None:
-    """Reading a pipe or a device would take what the real run needs."""
-    status = os.stat(os.fspath(path))
-    if not stat.S_ISREG(status.st_mode) or os.fspath(path).startswith(("/proc", "/sys", "/dev")):
-        raise Raised(None)
-    check_size(status.st_size, MAX_TEXT)
-
-
-def _from_file(r: Reader, read: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-    def checked(path: Any, *args: Any, **kwargs: Any) -> Any:
-        _regular(path)
-        return read(path, *args, **kwargs)
-
-    try:
-        return r.native(checked, args, kwargs, str)
-    except Raised as raised:
-        if raised.error is None:
-            raise NotUnderstood("reading what is not a regular file") from None
-        raise
-
-
-class File(Context):
-    def __init__(self, content: Any) -> None:
-        super().__init__()
-        self.content = content
-
-    def do_read(self, r: Reader) -> Any:
-        content, self.content = self.content, Unknown()
-        return content
-
-    def do_readlines(self, r: Reader) -> Any:
-        return r.native(lambda text: io.StringIO(text).readlines(), [self.do_read(r)], {}, list)
-
-    do_iter = do_readlines
-
-
-@knows("io.open", "_io.open", "pathlib.Path.open", "pathlib._local.Path.open")
-def _open(r: Reader, file: Any, mode: Any = "r", **options: Any) -> Any:
-    if type(mode) is not str or set(mode) - set("rtb"):
-        return r.effect("effect", "it opens a file for writing")
-
-    def read(path: Any, **options: Any) -> Any:
-        with open(path, mode, **options) as opened:
-            return opened.read()
-
-    return File(_from_file(r, read, [file], options))
-
-
-knows("json.load")(lambda r, file, /: r.native(json.loads, [calling.method(r, file, "read")], {}))
-
-
-def _path_method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    name = function.__name__
-    if name in ("read_text", "read_bytes"):
-        return _from_file(r, function, args, kwargs)
-    looks = name in ("exists", "resolve", "absolute", "expanduser", "home", "cwd") or name.startswith("is_")
-    if looks or "Pure" in function.__qualname__ or isinstance(function, type):
-        return r.native(function, args, kwargs)
-    return r.effect("effect", f"Path.{name} uses the file system")
-
-
-add(_path_method, "pathlib.*")
-pure(*under("genericpath", "exists isfile isdir"), kind=bool)

@@ -1,0 +1,56 @@
+"""Splitting text and counting its tokens."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from langchain_core.documents import Document
+
+from stepwise.scout import knowledge
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import NotUnderstood, Unknown
+
+
+def _split(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """On a pending text the splitter's source has nothing to tell, and its recursion has no end."""
+    splitter = args[0]
+    listed = type(splitter).__module__ == "langchain_text_splitters.character"
+    if not listed or r.heap.read(vars(splitter)).get("_length_function") is not len:
+        return knowledge.READ_SOURCE
+    twin = object.__new__(type(splitter))
+
+    def split(fields: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        vars(twin).update(fields)
+        return function(twin, *args, **kwargs)
+
+    parts = r.native(split, [vars(splitter), *knowledge.listed(r, args[1:])], kwargs, list)
+    if type(parts) is Unknown:
+        parts.item = Unknown(str if function.__name__ == "split_text" else Document, parts.needs)
+    return parts
+
+
+knowledge.add(
+    _split,
+    *knowledge.under("langchain_text_splitters.base.TextSplitter", "create_documents split_documents"),
+    *(f"langchain_text_splitters.character.{kind}CharacterTextSplitter.split_text" for kind in ("", "Recursive")),
+)
+
+
+@knowledge.knows("tiktoken.registry.get_encoding")
+def _encoding(r: Reader, encoding_name: Any) -> Any:
+    loaded = sys.modules["tiktoken.registry"].ENCODINGS
+    if type(encoding_name) is not str or encoding_name not in loaded:
+        raise NotUnderstood("the first use of an encoding, which may download it")
+    return loaded[encoding_name]
+
+
+def _tokens(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if type(args[0]) is Unknown:
+        raise NotUnderstood("an encoding that is not known yet")
+    kind = str if function.__name__ == "decode" else list
+    return r.native(lambda *given, **options: function(args[0], *given, **options), args[1:], kwargs, kind)
+
+
+knowledge.add(_tokens, *knowledge.under("tiktoken.core.Encoding", "encode encode_ordinary decode"))
+knowledge.pure("tiktoken.model.encoding_name_for_model", kind=str)

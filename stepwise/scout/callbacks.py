@@ -1,0 +1,55 @@
+"""Really calling a pure library function that calls back into the user's code, which is read and not run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from stepwise.scout import calling, knowledge
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import Bound, Builtin, Closure, Needs, NotUnderstood, Pending, Unknown
+
+_CALLABLES = (Closure, Bound, Builtin, FunctionType, MethodType, partial)
+
+
+class _Unsettled(BaseException):
+    """A callback's result is not known. This is no `Exception`, so that the library does not catch it."""
+
+    def __init__(self, needs: Needs) -> None:
+        self.needs = needs
+
+
+def calls_back(*names: str, kind: type | None = None) -> None:
+    """These are pure but for the functions that they are given, which they call and do not keep."""
+    knowledge.add(partial(_call, kind), *names)
+
+
+def _call(kind: type | None, r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    given = dict(enumerate(knowledge.listed(r, args))) | kwargs
+    callbacks = {place: value for place, value in given.items() if type(value) in _CALLABLES}
+
+    def run(data: dict[Any, Any]) -> Any:
+        whole = data | {place: _proxy(r, callback) for place, callback in callbacks.items()}
+        return function(*(whole[index] for index in range(len(args))), **{name: whole[name] for name in kwargs})
+
+    try:
+        result = r.native(run, [{place: given[place] for place in given if place not in callbacks}], {}, kind)
+    except _Unsettled as unsettled:
+        result = Unknown(kind, unsettled.needs)
+    if type(result) is Unknown:  # the real run will call them, some number of times
+        for callback in callbacks.values():
+            r.repeat(result, partial(calling.call, r, callback, [Unknown(None, result.needs)], {}))
+    return result
+
+
+def _proxy(r: Reader, callback: Any) -> Callable[..., Any]:
+    def proxy(*args: Any, **kwargs: Any) -> Any:
+        result = calling.call(r, callback, list(args), kwargs)
+        try:
+            return r.real(result)
+        except (Pending, NotUnderstood):
+            raise _Unsettled(r.needs(result)) from None
+
+    return proxy

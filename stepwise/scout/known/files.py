@@ -1,0 +1,149 @@
+"""Regular files and folders, which the scout may look at, and text held like a file."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import os
+import stat
+from collections.abc import Callable
+from typing import Any
+
+from stepwise.scout import calling, iteration, operators
+from stepwise.scout.kinds import DATA_CLASSES
+from stepwise.scout.knowledge import add, knows, pure, under
+from stepwise.scout.known.standard import eager
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import MAX_TEXT, Context, NotUnderstood, Raised, Unknown, check_size
+
+DATA_CLASSES.append("os.stat_result")
+pure("posix.listdir", "posix.stat", *under("genericpath", "getsize getmtime"))
+pure(*under("genericpath", "exists isfile isdir"), kind=bool)
+
+
+def _regular(path: Any) -> None:
+    """Reading a pipe or a device would take what the real run needs."""
+    status = os.stat(os.fspath(path))
+    if not stat.S_ISREG(status.st_mode) or os.fspath(path).startswith(("/proc", "/sys", "/dev")):
+        raise Raised(None)
+    check_size(status.st_size, MAX_TEXT)
+
+
+def read(r: Reader, function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Really call a function that reads the file named by its first argument."""
+
+    def checked(path: Any, *args: Any, **kwargs: Any) -> Any:
+        _regular(path)
+        return function(path, *args, **kwargs)
+
+    try:
+        return r.native(checked, args, kwargs, str)
+    except Raised as raised:
+        if raised.error is None:
+            raise NotUnderstood("reading what is not a regular file") from None
+        raise
+
+
+def _lines(content: Any) -> list[Any]:
+    return (io.StringIO(content, newline="") if type(content) is str else io.BytesIO(content)).readlines()
+
+
+class File(Context):
+    """What is left to read is kept in the heap, so that each side of a branch has its own."""
+
+    def __init__(self, r: Reader, content: Any) -> None:
+        super().__init__()
+        self.state = r.heap.new({"rest": content, "all": content})
+
+    def _take(self, r: Reader, split: Callable[..., Any], *args: Any) -> Any:
+        parts = r.native(split, [r.heap.read(self.state)["rest"], *args], {}, str)
+        taken, r.heap.write(self.state)["rest"] = (parts, parts) if type(parts) is Unknown else parts
+        return taken
+
+    def do_read(self, r: Reader, size: Any = -1) -> Any:
+        return self._take(r, lambda rest, n: (rest, rest[:0]) if n is None or n < 0 else (rest[:n], rest[n:]), size)
+
+    def do_readline(self, r: Reader) -> Any:
+        return self._take(r, lambda rest: ((line := (_lines(rest) or [rest])[0]), rest[len(line) :]))
+
+    def do_readlines(self, r: Reader) -> Any:
+        return r.native(_lines, [self.do_read(r)], {}, list)
+
+    def do_iter(self, r: Reader) -> Any:
+        lines = self.do_readlines(r)
+        r.heap.write(self.state)["rest"] = Unknown()  # the loop may stop anywhere
+        return lines
+
+
+class Buffer(File):
+    """A `StringIO`. Text that is written goes at the end, which is right if it began empty."""
+
+    def __init__(self, r: Reader, initial_value: Any = "") -> None:
+        super().__init__(r, initial_value)
+        self.appends = type(initial_value) is str and not initial_value
+
+    def do_write(self, r: Reader, text: Any) -> Unknown:
+        state = r.heap.write(self.state)
+        state["all"] = operators.binary(r, "add", state["all"], text) if self.appends else Unknown(str)
+        return Unknown(int)
+
+    def do_getvalue(self, r: Reader) -> Any:
+        return r.heap.read(self.state)["all"]
+
+
+knows("_io.StringIO")(Buffer)
+
+
+@knows("io.open", "_io.open", "pathlib.Path.open", "pathlib._local.Path.open")
+def _open(r: Reader, file: Any, mode: Any = "r", *rest: Any, **options: Any) -> Any:
+    if type(mode) is not str or set(mode) - set("rtb"):
+        return r.effect("effect", "it opens a file for writing")
+
+    def whole(path: Any, *rest: Any, **options: Any) -> Any:
+        with open(path, mode, *rest, **options) as opened:
+            return opened.read()
+
+    return File(r, read(r, whole, [file, *rest], options))
+
+
+knows("json.load")(lambda r, file, /: r.native(json.loads, [calling.method(r, file, "read")], {}))
+
+
+def _rows(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    return eager(r, function, [iteration.items(r, args[0]), *args[1:]], kwargs)
+
+
+add(_rows, f"{csv.reader.__module__}.reader", "csv.DictReader")
+
+
+def _listing(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if any(type(argument) is str and "**" in argument for argument in args):
+        raise NotUnderstood("a search of a whole tree of folders")
+    found = eager(r, function, args, kwargs)
+    return calling.call(r, list, [found], {}) if function.__module__ == "glob" else found
+
+
+add(_listing, "glob.glob")
+
+
+def _make_folder(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+    if not (args and kwargs.get("exist_ok") is True and r.native(os.path.isdir, args[:1], {}) is True):
+        r.effect("effect", "it changes files")
+
+
+add(_make_folder, "os.makedirs")
+
+
+def _path_method(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    name = function.__name__
+    special = {"read_text": read, "read_bytes": read, "glob": _listing, "iterdir": _listing, "mkdir": _make_folder}
+    if name in special:
+        return special[name](r, function, args, kwargs)
+    looks = name in ("exists", "resolve", "absolute", "expanduser", "home", "cwd", "stat") or name.startswith("is_")
+    if looks or "Pure" in function.__qualname__ or isinstance(function, type):
+        return r.native(function, args, kwargs)
+    return r.effect("effect", f"Path.{name} uses the file system")
+
+
+add(_path_method, "pathlib.*")
