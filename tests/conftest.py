@@ -41,6 +41,14 @@ def home(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def unknown_hosts():
+    """The stand-in holds requests on purpose, and what one test teaches of it must not reach the next."""
+    from stepwise.calls import hosts
+
+    hosts._hosts.clear()
+
+
 @pytest.fixture(params=WAYS)
 def way(request):
     return request.param

@@ -1,7 +1,8 @@
 """How many calls each host takes at once, shared by every run in the process.
 
 A host is narrowed when it refuses a call while ours are in flight, or when calls are seen to wait
-their turn there. That wears off, since limits change.
+their turn there. That wears off, since limits change. A busy machine can look like a queue, so the
+second sort of evidence counts for little at first, and for more each time that it is seen again.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 NARROW_FOR_S = 300
+FIRST_SUSPICION_S = 10
 MAX_HOSTS = 1024
 QUEUED = 1.7  # a call this many times slower than the host's best pace may have waited for a slot
 SHORTEST_JUDGED_S = 0.02
@@ -35,6 +37,7 @@ class Host:
         self._pace: dict[str, float] = {}
         self._ends: deque[float] = deque(maxlen=16)
         self._strikes = 0
+        self._suspicion_s = 0.0
 
     def room(self, most: int) -> int:
         """How many more early calls may start. On a narrowed host one place is kept for the real run."""
@@ -42,11 +45,19 @@ class Host:
             most = min(most, self._width[0] - 1)
         return 0 if self.repeating else most - len(self.early)
 
-    def narrow(self, width: int) -> None:
-        now = time.monotonic()
+    def narrow(self, width: int, seconds: float = NARROW_FOR_S) -> None:
+        until = (now := time.monotonic()) + seconds
         if self._width and now < self._width[1]:
-            width = min(width, self._width[0])
-        self._width = max(1, width), now + NARROW_FOR_S
+            width, until = min(width, self._width[0]), max(until, self._width[1])
+        self._width = max(1, width), until
+
+    def _suspect(self, now: float) -> None:
+        if self._width and self._width[0] == 1 and now < self._width[1]:
+            return
+        again = self._width and now < self._width[1] + NARROW_FOR_S
+        self._suspicion_s = min(NARROW_FOR_S, max(FIRST_SUSPICION_S, 3 * self._suspicion_s if again else 0))
+        self._strikes = 0
+        self.narrow(1, self._suspicion_s)
 
     def refused(self) -> None:
         self.narrow((len(self.early) + 1) // 2)
@@ -72,7 +83,7 @@ class Host:
             if departure.ahead and expected > SHORTEST_JUDGED_S:
                 self._strikes = self._strikes + 1 if took > QUEUED * expected and followed and alone else 0
                 if self._strikes >= 2:
-                    self.narrow(1)
+                    self._suspect(now)
 
 
 _hosts: dict[str | None, Host] = {}

@@ -22,9 +22,9 @@ from stepwise.libraries import clients, handlers, lasting, owned, patching, runn
 from stepwise.libraries.runnables import Mode, runnable
 from stepwise.scout import calling, knowledge, objects, operators
 from stepwise.scout.findings import Obstacle
-from stepwise.scout.source import is_framework
 from stepwise.scout.kinds import is_instance, name_of, unknown_of
 from stepwise.scout.reader import Reader
+from stepwise.scout.source import is_framework
 from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Own, Pending, Unknown
 
 STORES = (

@@ -65,7 +65,8 @@ def _key(resource: Any, method: Any, kwargs: dict[str, Any], tenant: str | None)
 
 
 def _plan(here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> patching.Plan | None:
-    if here.meter:  # a model that is not listed, and is being timed already
+    key = _key(args[0], method, kwargs, here.step.scope.tenant)
+    if here.meter and not key:  # a model class above is timing it already, and the table has no part in it
         return None
     request = _describe(args[0], kwargs)
     clients.check_allowed(here, request.host, request.name, args[0]._client)
@@ -78,7 +79,7 @@ def _plan(here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         request.note = partial(_outline, kwargs)
     if chat_models.acts(kwargs):
         return patching.Plan(request, writes=True)
-    request.key = _key(args[0], method, kwargs, here.step.scope.tenant)
+    request.key = key
     return patching.Plan(request)
 
 

@@ -59,7 +59,7 @@ def branch(f: Frame, node: ast.expr, value: Any, yes: Callable[[], Any], no: Cal
 
 def _call(f: Frame, node: ast.Call) -> Any:
     r = f.reader
-    callee = value_of(f, node.func)
+    callee, live = value_of(f, node.func), f.live
     if callee is super and not node.args:
         return Super(f.load("__class__"), f.first_argument)
     if callee is locals and not f.parent:
@@ -67,10 +67,17 @@ def _call(f: Frame, node: ast.Call) -> Any:
     starred = ast.Starred in map(type, node.args)
     args = r.heap.read(_list(f, node.args)) if starred else [value_of(f, argument) for argument in node.args]
     kwargs = _keywords(f, node.keywords) if node.keywords else {}
+    if live is not f.live and _is_path(node.func):
+        callee = value_of(f, node.func)  # in `answers.append(ask())`, the real run's variables were just taken over
     locate(f, node)
     if type(args) is Unknown or type(kwargs) is Unknown:
         return _call_with_unknown_shape(f, callee, args, kwargs)
     return calling.call(r, callee, list(args), dict(kwargs))
+
+
+def _is_path(node: ast.expr) -> bool:
+    """Whether it only names something, so that it can be evaluated again."""
+    return not any(isinstance(part, ast.Call | ast.NamedExpr | ast.Await) for part in ast.walk(node))
 
 
 def _call_with_unknown_shape(f: Frame, callee: Any, args: Any, kwargs: Any) -> Any:

@@ -5,13 +5,17 @@ import openai
 import pytest
 from langchain_anthropic import ChatAnthropic
 from langchain_aws import ChatBedrockConverse
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_google_genai import ChatGoogleGenerativeAI
 from langchain_ollama import ChatOllama
 
+from stepwise.report.summary import summarise
 from tests.support.answers import USAGE
 from tests.support.harness import asynchronous, each, synchronous, two_ways
 from tests.support.server import URL
-from tests.support.steps import CLIENT, chat, embeddings, row, say
+from tests.support.steps import CLIENT, chat, embeddings, row, say, search
 
 AWS = {"region_name": "us-east-1", "aws_access_key_id": "test", "aws_secret_access_key": "test"}
 MODELS = {
@@ -143,3 +147,27 @@ def test_an_sdk_awaited(same, call):
 def test_an_sdk_call_that_is_an_effect_waits(same, call):
     graph = row(say("a"), say("c"), lambda state: {"b": call()})
     same(graph, options={"speculate": True}, together="a c", apart="a b", declined="stateful-request")
+
+
+class OwnModel(BaseChatModel):
+    client: object
+
+    @property
+    def _llm_type(self):
+        return "own"
+
+    def _generate(self, messages, stop=None, run_manager=None, **options):
+        context = search(f"find {messages[0].content}")
+        sent = [{"role": "user", "content": f"{messages[0].content} {context}"}]
+        reply = self.client.chat.completions.create(model="stand-in", messages=sent)
+        usage = {"input_tokens": reply.usage.prompt_tokens, "output_tokens": 3, "total_tokens": 14}
+        message = AIMessage(reply.choices[0].message.content, usage_metadata=usage)
+        return ChatResult(generations=[ChatGeneration(message=message)])
+
+
+@two_ways
+def test_the_calls_inside_a_model_of_the_apps_own_go_early_once(same):
+    model = OwnModel(client=openai.OpenAI(**CLIENT))
+    seen = same(row(say("a", model=model), say("b", model=model)), together=["find find", "a b"])
+    assert sorted(seen.traffic.labels()) == ["a", "b", "find", "find"]
+    assert summarise(seen.traces[0]).tokens.input == 2 * USAGE["input"]

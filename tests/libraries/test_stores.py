@@ -108,3 +108,25 @@ def test_another_k_or_filter_is_another_read(using):
 def test_a_write_between_two_reads_makes_the_second_again(using, change, left):
     final = using(nearest, change, nearest, together="a b", linger="a", options={"speculate": True}).results[-1]
     assert (len(final["b"]), len(final["d"])) == (2, left)
+
+
+@two_ways
+def test_a_store_that_a_step_builds_is_no_obstacle(same):
+    def step(state):
+        store = InMemoryVectorStore.from_texts(["shelf one"], embeddings)
+        return {"b": [hit.page_content for hit in store.as_retriever().invoke("find it")]}
+
+    same(row(say("a"), step, say("c")), together="a c", declined="unlisted")
+
+
+@two_ways
+def test_a_search_of_a_librarys_store_that_is_not_listed_is_no_obstacle(same):
+    class Other(InMemoryVectorStore):
+        __module__ = "langchain_community.vectorstores.other"
+
+        def get_by_ids(self, ids):
+            return []
+
+    store = Other.from_texts(["shelf one"], embeddings)
+    step = lambda state: {"b": store.similarity_search("find it")[0].page_content}  # noqa: E731
+    same(row(say("a"), step, say("c")), together="a c", apart="a find", declined="unlisted")

@@ -201,6 +201,17 @@ def test_where_each_call_must_wait_nothing_goes_early(same, case):
     same(around(case), together="a item", apart=ALL)
 
 
+def test_a_list_that_is_taken_over_from_the_real_run_gets_the_pending_answer(same):
+    def step(state):
+        answers = []
+        for item in state["items"]:
+            stamp = " " * bool(time.time()) if item == "y" else ""  # the scout cannot foresee this call
+            answers.append(ask(f"item {item} {answers}{stamp}"))
+        return {"a": answers}
+
+    same(row(step), apart=ALL)
+
+
 def a_break_on_an_answer(items):
     for item in items:
         if judge.invoke(f"item {item}").fine:

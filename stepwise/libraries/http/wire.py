@@ -102,7 +102,7 @@ def describe(wire: Wire, *, shared: bool, tenant: str | None) -> Request:
 async def exchange(io: Sync, here: Here, client: Client, wire: Wire, send: Callable[[], Any]) -> Any:
     if here.owner is Client:  # a redirect, or a lower layer of the same request
         return await io.call(send)
-    if here.within or here.meter:
+    if here.within or (here.meter and not (wire.method == "GET" and here.step.expects_http())):
         if not (here.within or wire.relayed):
             clients.check_allowed(here, clients.host_of(wire.url), "a model call")
         return await attempt(io, client, wire, send)
