@@ -82,6 +82,9 @@ class Dependencies:
     def note(self, outlook: Outlook, cause: Any) -> None:
         records, first = self.records[outlook.guessing], not self.readings[outlook.guessing]
         self.readings[outlook.guessing] += outlook.moves > 0
+        # An answer that came before the first reading was never seen pending, so any call may have used it.
+        known = {made.uid for made in self.made if made.entry.ended} if first else set()
+        known -= {call.uid for call in outlook.calls if call.answer is None} if known else set()
         for call in outlook.calls if len(records) < MAX_RECORDS else ():
             if call.noted:
                 continue
@@ -92,7 +95,7 @@ class Dependencies:
                 record = records[call.uid] = (
                     _Record(set(sibling.after), sibling.cause, sibling.stuck)
                     if sibling
-                    else _Record(cause=None if first else cause)
+                    else _Record(set(known), None if first else cause)
                 )
             record.after |= call.needs | (obstacle.needs if obstacle else frozenset())
             if obstacle and obstacle.code in LIFTABLE and call.request.key and not record.unheld:

@@ -230,7 +230,7 @@ class _Builder:
             asked, start, _, _ = self.moments[node.span.id]
             met = self._met(node, needs, start)
             lag_ms = node.start - max((self.real[earlier] for earlier in met), default=node.start)
-            if self._starts != "ran" or node.span.id in self._freed:
+            if self._starts != "ran" or node.span.id in self._freed or len(met) <= len(needs.after):
                 lag_ms = min(lag_ms, node.span.queue_ms)
             elif node.start >= node.asked and (not helped or lag_ms > max(REACTION_MS, node.work / 4)):
                 self._lead_in(node, asked, start, node.start - node.asked)  # only the real run would send it

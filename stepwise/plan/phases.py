@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stepwise.plan.tree import Node, waited
 from stepwise.trace.model import Span
+from stepwise.trace.served import Served
 
 READ_PER_WRITTEN = 50  # prompt tokens read in the time of one output token; assumed where nothing timed the prompt
 
@@ -27,7 +28,7 @@ class Phases(NamedTuple):
 
 def phases(node: Node) -> Phases:
     span, left, known = node.span, node.work, []
-    for ms in (span.retry_ms, held_ms(span), span.network_ms or 0.0):
+    for ms in (failed_ms(span), held_ms(span), span.network_ms or 0.0):
         known.append(min(max(ms, 0.0), left))
         left -= known[-1]
     if span.served and span.served.prefill_ms is not None:
@@ -46,12 +47,22 @@ def held_ms(span: Span) -> float:
     return max(span.served.held_ms or 0.0, 0.0) if span.served else 0.0
 
 
+def failed_ms(span: Span) -> float:
+    """The time before the attempt that answered, whether a client or a route made the others."""
+    return max(span.retry_ms, (span.served and span.served.failed_ms) or 0.0, 0.0)
+
+
+def failovers(served: Served | None) -> int:
+    return max(0, served.attempts - 1 - served.hedged) if served else 0
+
+
 def uncached(span: Span) -> int:
     return max(0, (span.input_tokens or 0) - (span.cached_tokens or 0))
 
 
 def was_sent(span: Span) -> bool:
-    return span.how != "merged" and not (span.served and (span.served.cached or span.served.rule))
+    served = span.served
+    return span.how != "merged" and not (served and (served.cached or served.rule or served.degraded == "cache"))
 
 
 class Retry(NamedTuple):
@@ -61,15 +72,13 @@ class Retry(NamedTuple):
 
 
 def retries(root: Node) -> list[Retry]:
-    """Those counted by a client or a retry policy, and a failed call that the code follows with its like."""
+    """Those counted by a client, a route or a retry policy, and a failed call that the code follows with its like."""
     found = []
     for node in root.walk():
-        if node.span.retries > 0:
-            until = min(node.start + max(node.span.retry_ms, 0.0), node.end)
+        if times := max(node.span.retries, 0) + failovers(node.span.served):
+            until = min(node.start + failed_ms(node.span), node.end)
             failed = [child for child in node.children if child.got <= until]
-            found.append(
-                Retry(node, node.span.retries, _own(failed) | {node.span.id: until - node.start - waited(failed)})
-            )
+            found.append(Retry(node, times, _own(failed) | {node.span.id: until - node.start - waited(failed)}))
         for one, again in pairwise(node.children):
             alike = (one.span.kind, one.span.name) == (again.span.kind, again.span.name)
             if one.span.status == "error" and alike and one.got <= again.asked:

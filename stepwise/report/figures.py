@@ -10,6 +10,8 @@ from stepwise.plan.tree import MAX_DEPTH
 from stepwise.report.money import Prices, usage
 from stepwise.trace.model import Span, Trace
 
+UNNAMED = "LangGraph"
+
 
 @dataclass(frozen=True)
 class Spread:
@@ -45,6 +47,13 @@ class Figures:
     output_tokens: int | None
     cost_usd: float | None
     unpriced: dict[str, int]
+
+
+def identity(trace: Trace) -> tuple[str, ...]:
+    """Graphs that were never given a name are told apart by their steps."""
+    return (
+        (trace.graph, *(path for path in trace.drawn if "/" not in path)) if trace.graph == UNNAMED else (trace.graph,)
+    )
 
 
 def figures(trace: Trace, prices: Prices) -> Figures:

@@ -1,4 +1,4 @@
-"""What routes, caches and a local server's own counts say of a run."""
+"""What routes, pools, rules, caches and a local server's own counts say of a run."""
 
 from __future__ import annotations
 
@@ -6,8 +6,25 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
+from stepwise.plan.phases import failovers
 from stepwise.report.text import counted, duration
 from stepwise.trace.model import Trace
+from stepwise.trace.served import Served
+
+MAX_ROUTES = 6
+_RUNGS = {"model": "by a fallback model", "cache": "from an earlier answer", "wait": "after a longer wait"}
+_TIERS = {"batch": "in a provider batch", "flex": "on the flex tier"}
+
+
+@dataclass(frozen=True)
+class Route:
+    """The calls that went to one endpoint for one reason."""
+
+    endpoint: str
+    model: str | None
+    calls: int
+    why: str | None  # as it was for the first of them
+    held_ms: float
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,14 @@ class Serving:
     warmed_tokens: int  # read ahead of the calls that then reused them
     routed_calls: dict[str, int]
     cached_calls: int
+    routes: list[Route]
+    degraded_calls: dict[str, int]  # by the rung that answered
+    hedged_calls: int
+    failed_over_calls: int
+    pooled_calls: int
+    largest_pool: int | None
+    tier_calls: dict[str, int]
+    ruled_calls: dict[str, int]
 
 
 def serving(trace: Trace) -> Serving:
@@ -43,7 +68,28 @@ def serving(trace: Trace) -> Serving:
         warmed_tokens=trace.warmed_tokens,
         routed_calls=dict(Counter(served.endpoint for served in told if served.endpoint)),
         cached_calls=sum(served.cached for served in told),
+        routes=_routes(told),
+        degraded_calls=dict(Counter(served.degraded for served in told if served.degraded)),
+        hedged_calls=sum(served.hedged for served in told),
+        failed_over_calls=sum(map(bool, map(failovers, told))),
+        pooled_calls=sum(served.pooled is not None for served in told),
+        largest_pool=max((served.pooled for served in told if served.pooled is not None), default=None),
+        tier_calls=dict(Counter(served.tier for served in told if served.tier)),
+        ruled_calls=dict(Counter(served.rule for served in told if served.rule)),
     )
+
+
+def _routes(told: list[Served]) -> list[Route]:
+    groups: dict[tuple[str, str | None, str], list[Served]] = {}
+    for served in told:
+        if served.endpoint:  # the figures in brackets differ from call to call
+            reason = (served.why or "").partition(" (")[0]
+            groups.setdefault((served.endpoint, served.model or served.version, reason), []).append(served)
+    routes = (
+        Route(endpoint, model, len(calls), calls[0].why, sum(call.held_ms or 0.0 for call in calls))
+        for (endpoint, model, _), calls in groups.items()
+    )
+    return sorted(routes, key=lambda route: -route.calls)
 
 
 def lines(found: Serving) -> list[str]:
@@ -60,10 +106,28 @@ def lines(found: Serving) -> list[str]:
     if found.warmed_tokens:
         said.append(f"Warmed: {counted(found.warmed_tokens, 'more token')} evaluated ahead of their steps.")
     if found.held_ms >= 1:
-        said.append(f"Calls waited {duration(found.held_ms)} in all for a slot or a shared prefix.")
-    if found.routed_calls:
-        routes = (f"{counted(count, 'call')} to {name}" for name, count in found.routed_calls.items())
-        said.append(f"Routed: {', '.join(routes)}.")
+        causes = "a pool, a slot" if found.pooled_calls else "a slot"
+        said.append(f"Calls waited {duration(found.held_ms)} in all for {causes} or a shared prefix.")
+    said += map(_route, found.routes[:MAX_ROUTES])
+    if len(found.routes) > MAX_ROUTES:
+        said.append(f"{counted(len(found.routes) - MAX_ROUTES, 'more route')}: --json lists them.")
+    pooled = f"in pools of up to {found.largest_pool or 0:,}"
+    counts = [
+        ("Failed over", found.failed_over_calls, "sent again after an endpoint failed"),
+        ("Hedged", found.hedged_calls, "also sent to a second endpoint"),
+        *(("Degraded", n, f"answered {_RUNGS.get(rung, f'by {rung}')}") for rung, n in found.degraded_calls.items()),
+        ("Pooled", found.pooled_calls, pooled),
+        *(("Discounted", n, _TIERS.get(tier, f"on the {tier} tier")) for tier, n in found.tier_calls.items()),
+        *(("Ruled", n, f"answered by the rule {rule!r}") for rule, n in found.ruled_calls.items()),
+    ]
+    said += (f"{label}: {counted(count, 'call')} {words}." for label, count, words in counts if count)
     if found.cached_calls:
         said.append(f"Answered from the cache across runs: {counted(found.cached_calls, 'call')}.")
     return said
+
+
+def _route(route: Route) -> str:
+    model = f" ({route.model})" if route.model else ""
+    queued = f", queued {duration(route.held_ms)} in all" if route.held_ms >= 1 else ""
+    why = f": {route.why}" if route.why else ""
+    return f"Routed: {counted(route.calls, 'call')} to {route.endpoint}{model}{queued}{why}."

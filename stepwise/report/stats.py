@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from rich.console import Console
 
-from stepwise.report.figures import Figures, Spread, figures, spread, step_times
+from stepwise.report.figures import Figures, Spread, figures, identity, spread, step_times
 from stepwise.report.money import Prices
 from stepwise.report.table import draw
 from stepwise.report.text import counted, duration, listed, money, printable, say
@@ -79,10 +79,10 @@ class Stats:
 
 def stats(traces: Iterable[Trace], prices: Prices) -> list[Stats]:
     """For each graph, the most often run first."""
-    graphs: dict[str, Gathered] = {}
+    graphs: defaultdict[tuple[str, ...], Gathered] = defaultdict(Gathered)
     for trace in traces:
-        (graphs.get(trace.graph) or graphs.setdefault(trace.graph, Gathered())).add(trace, prices)
-    return sorted((_stats(*each) for each in graphs.items()), key=lambda each: -each.runs)
+        graphs[identity(trace)].add(trace, prices)
+    return sorted((_stats(key[0], gathered) for key, gathered in graphs.items()), key=lambda each: -each.runs)
 
 
 def _stats(graph: str, gathered: Gathered) -> Stats:

@@ -114,7 +114,7 @@ def _watched(response: Response, form: Format, record: Record) -> Response:
 
 def _heard(payloads: list[Json], form: Format) -> Answer | None:
     if form == "responses":
-        wholes = (payload.get("response", payload) for payload in payloads)
+        wholes = (payload.get("response", payload) for payload in reversed(payloads))
         return next((answered(whole) for whole in wholes if whole.get("status") == "completed"), None)
     reader: Reader = MessagesReader() if form == "messages" else ChatReader()
     writer = ChatWriter({}, "")

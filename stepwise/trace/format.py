@@ -16,9 +16,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import SchemaValidator
 
 from stepwise.errors import StepwiseError
 from stepwise.trace.model import Span, Trace
@@ -26,7 +27,8 @@ from stepwise.trace.model import Span, Trace
 VERSION = 1
 MAX_FILE_BYTES = 256_000_000
 MAX_DAMAGED = 100
-MAX_NUMBER = 1e12  # in milliseconds, thirty years
+MAX_NUMBER = 10**12  # in milliseconds, thirty years
+MAX_EPOCH_S = 10**11
 
 _NEXT_VALUE = re.compile(r"[^\s,\[\]]")  # records saved as one array read the same
 _NEXT_RECORD = re.compile(r"^\{", re.MULTILINE)
@@ -45,6 +47,28 @@ def _adapters() -> tuple[TypeAdapter[Trace], TypeAdapter[Span]]:
     return TypeAdapter(Trace), TypeAdapter(Span)
 
 
+@dataclass
+class _Head:
+    version: Literal[1]
+    spans: int
+    run: Trace
+
+
+@cache
+def _validator(kind: Any) -> SchemaValidator:
+    """One that also refuses any number that is out of range or not a number, in whatever field."""
+
+    def bounded(schema: Any) -> Any:
+        if isinstance(schema, list):
+            return [bounded(item) for item in schema]
+        if not isinstance(schema, dict):
+            return schema
+        limits = {"gt": -MAX_NUMBER, "lt": MAX_NUMBER} if schema.get("type") in ("int", "float") else {}
+        return {key: bounded(value) for key, value in schema.items()} | limits
+
+    return SchemaValidator(bounded(TypeAdapter(kind).core_schema))
+
+
 def encode(trace: Trace) -> bytes:
     runs, spans = _adapters()
     run = runs.dump_json(replace(trace, spans=[]), exclude_defaults=True, warnings=False)
@@ -56,7 +80,25 @@ def encode(trace: Trace) -> bytes:
 
 def read(path: Path) -> list[Loaded]:
     """The runs in a file, in the order written. There is at least one."""
-    return decode(text_of(path), str(path))
+    text = text_of(path)
+    return _as_written(text) or decode(text, str(path))
+
+
+def _as_written(text: str) -> list[Loaded] | None:
+    """Twice as fast as `decode`, for a file that is whole and has not been saved anew. None for any other."""
+    runs = []
+    try:
+        for run in re.split(r'\n(?=\{"version":)', text.rstrip()):
+            first, _, rest = run.partition("\n")
+            head = _validator(_Head).validate_json(first)
+            spans = head.run.spans = _validator(list[Span]).validate_json("[" + rest.replace("\n", ",") + "]")
+            ids = [span.id for span in spans]
+            if len(ids) != head.spans or ids != sorted(set(ids)) or abs(head.run.started_at) >= MAX_EPOCH_S:
+                return None
+            runs.append(Loaded(head.run))
+    except ValidationError:
+        return None
+    return runs
 
 
 def text_of(path: Path) -> str:
@@ -81,7 +123,7 @@ def decode(text: str, source: str) -> list[Loaded]:
                 current = Loaded(_run(record, source))
                 runs.append((current, int(record.get("spans", 0))))
             elif current is not None:
-                current = _add(current, _checked(_adapters()[1].validate_python(record)))
+                current = _add(current, _validator(Span).validate_python(record))
             else:
                 damaged += not runs
         except (ValueError, TypeError, OverflowError) as error:
@@ -134,25 +176,8 @@ def _run(record: dict[str, Any], source: str) -> Trace:
             f"{source} is in trace format {record['version']!r:.20}, and this stepwise reads {VERSION}. "
             "Upgrade stepwise-agents."
         )
-    trace = _adapters()[0].validate_python(record["run"])
-    _in_range(trace.total_ms, trace.scout_ms, trace.started_at * 10, trace.within_ms)
+    trace: Trace = _validator(Trace).validate_python(record["run"])
+    if abs(trace.started_at) >= MAX_EPOCH_S:
+        raise ValueError("out of range")
     trace.spans = []
     return trace
-
-
-def _checked(span: Span) -> Span:
-    _in_range(span.start_ms, span.end_ms, span.asked_ms, span.got_ms, span.queue_ms)
-    _in_range(span.network_ms, span.connect_ms, span.first_token_ms, span.retry_ms)
-    _in_range(span.input_tokens, span.output_tokens, span.cached_tokens, span.retries)
-    if told := span.served:
-        _in_range(told.prefill_ms, told.decode_ms, told.held_ms, told.evaluated_tokens, told.reused_tokens)
-        _in_range(told.pooled, told.pool_limit, told.watts)
-    if shape := span.outline:
-        _in_range(shape.chars, shape.system_chars, *shape.tools.values())
-    return span
-
-
-def _in_range(*numbers: float | None) -> None:
-    for number in numbers:
-        if number is not None and not abs(number) < MAX_NUMBER:  # NaN fails too
-            raise ValueError("out of range")

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,7 @@ SUFFIX = ".jsonl"
 FILE_BYTES = 1_000_000
 MAX_FILES = 5_000  # short-lived processes leave a small file each, and pruning lists them all
 MAX_WAITING_SPANS = 50_000
+CLOCK_SKEW_S = 60  # between this machine and a shared disk
 _RUN_WEIGHT = 10  # in spans
 _CONTENT_WEIGHT = 100
 
@@ -113,14 +114,14 @@ def _append(home: Path, data: bytearray, cap: int) -> None:
 
 
 def _prune(home: Path, keep_bytes: int) -> None:
-    for count, (path, size) in enumerate(_files(home), 1):
+    for count, (_, path, size) in enumerate(_files(home), 1):
         keep_bytes -= size
         if keep_bytes < 0 or count >= MAX_FILES:
             Path(path).unlink(missing_ok=True)
 
 
-def _files(home: Path) -> list[tuple[str, int]]:
-    """Paths and sizes, the last written first."""
+def _files(home: Path) -> list[tuple[int, str, int]]:
+    """When each was written, in nanoseconds, with its path and size. The last written first."""
     found = []
     with os.scandir(home / FOLDER) as entries:
         for entry in entries:
@@ -128,11 +129,15 @@ def _files(home: Path) -> list[tuple[str, int]]:
                 with suppress(FileNotFoundError):  # another process pruned it
                     stat = entry.stat()
                     found.append((stat.st_mtime_ns, entry.path, stat.st_size))
-    return [(path, size) for _, path, size in sorted(found, reverse=True)]
+    return sorted(found, reverse=True)
 
 
-def runs(home: Path, *, mentioning: str = "") -> Iterator[Loaded]:
-    """Stored runs, by file from the last written. `mentioning` skips files without that text, unparsed."""
+def runs(home: Path, *, mentioning: str = "", since: Callable[[], float] = lambda: 0.0) -> Iterator[Loaded]:
+    """Stored runs, by file from the last written.
+
+    `mentioning` skips files without that text, unparsed. `since` is asked before each file for the earliest start that
+    is still wanted, in seconds since the epoch: a file written well before then can hold no such run.
+    """
     try:
         files = _files(home)
     except FileNotFoundError:
@@ -140,7 +145,9 @@ def runs(home: Path, *, mentioning: str = "") -> Iterator[Loaded]:
     except OSError as error:
         raise StepwiseError(f"{home / FOLDER} cannot be read: {error.strerror}.") from error
     skipped: list[str] = []
-    for name, size in files:
+    for written_ns, name, size in files:
+        if written_ns / 1e9 < since() - CLOCK_SKEW_S:
+            break
         path = Path(name)
         try:
             if not size or (mentioning and mentioning.encode(errors="replace") not in path.read_bytes()):

@@ -97,3 +97,12 @@ def test_an_edited_file_gives_a_report_or_our_error(at, removed, added):
     else:
         report = json.loads(summarise(loaded.trace).to_json(), parse_constant=pytest.fail)
         assert report["floor_ms"] <= report["total_ms"]
+
+
+@pytest.mark.parametrize("number", ["NaN", "Infinity", "1e300", "-1000000000000"])
+@pytest.mark.parametrize("field", ['"queue_ms":%s', '"served":{"held_ms":%s}', '"outline":{"tools":{"t":%s}}'])
+def test_a_span_with_a_number_out_of_range_in_any_field_is_skipped(tmp_path, field, number):
+    head, *spans = encode(diamond().trace).decode().splitlines()
+    (file := tmp_path / "run.jsonl").write_text("\n".join([head, *spans[:-1], f"{spans[-1][:-1]},{field % number}}}"]))
+    (loaded,) = read(file)
+    assert "read 5 of 6 spans" in loaded.warnings[0]

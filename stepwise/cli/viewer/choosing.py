@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
-from heapq import nlargest
+from heapq import heappush, heappushpop
 from itertools import chain
 from pathlib import Path
 
@@ -39,10 +40,16 @@ class Choice:
 
     def runs(self, home: Path) -> Iterator[Trace]:
         """The latest first under `last`. Otherwise a file at a time, so that a large store need not fit in memory."""
-        wanted = self._test()
+        since = instant(self.since) if self.since else -math.inf
+        latest: list[tuple[float, int, Trace]] = []  # a heap
         named = (run for name in self.sources or () for run in readers.load(name, home))
-        traces = filter(wanted, _distinct(_warned(named if self.sources else store.runs(home))))
-        return traces if self.last is None else iter(nlargest(self.last, traces, key=lambda trace: trace.started_at))
+        stored = store.runs(home, since=lambda: latest[0][0] if len(latest) == self.last else since)
+        traces = filter(self._test(since), _distinct(_warned(named if self.sources else stored)))
+        if self.last is None:
+            return traces
+        for number, trace in enumerate(traces):
+            (heappush if len(latest) < self.last else heappushpop)(latest, (trace.started_at, -number, trace))
+        return (trace for _, _, trace in sorted(latest, reverse=True))
 
     def some(self, home: Path) -> Iterator[Trace]:
         """The same, and an error if there are none."""
@@ -56,16 +63,15 @@ class Choice:
             return f"No runs are stored in {home}. Run a wrapped graph, or try `stepwise demo`."
         return "No run matches these options. `stepwise runs` lists what there is."
 
-    def _test(self) -> Callable[[Trace], bool]:
-        since, until = (when and instant(when) for when in (self.since, self.until))
+    def _test(self, since: float) -> Callable[[Trace], bool]:
+        until = instant(self.until) if self.until else math.inf
         slow_ms = seconds(self.slower_than) * 1000 if self.slower_than else None
         return lambda trace: (
             self.status in (None, trace.status)
             and self.tenant in (None, trace.tenant)
             and self.latency in (None, trace.latency)
             and (self.graph in (None, trace.graph) or fnmatchcase(trace.graph, self.graph or ""))
-            and (not since or trace.started_at >= since)
-            and (not until or trace.started_at < until)
+            and since <= trace.started_at < until
             and (slow_ms is None or trace.total_ms > slow_ms)
             and (not self.step or any(span.kind == "step" and span.name == self.step for span in trace.spans))
         )

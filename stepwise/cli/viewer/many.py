@@ -122,8 +122,6 @@ def _sides(
 def check_command(choice: Choice, flags: dict[str, Any], as_json: bool) -> int:
     in_force, given = settings.load(), {name: value for name, value in flags.items() if value is not None}
     seconds(given.get("max_latency", "0s"))
-    if any(value != value for value in given.values()):
-        raise StepwiseError("A budget and its percentile must be numbers.")
     checked = check.check(choice.some(in_force.home), in_force, given)
     if as_json:
         print(to_json(checked))

@@ -14,7 +14,8 @@ from stepwise import plugins, settings
 from stepwise.plugins import Finding
 from stepwise.report.advice import LAYERS
 from stepwise.report.audit import context, decisions, distance, independent, repeated, waiting
-from stepwise.report.audit.case import Case
+from stepwise.report.audit.case import Case, grouped
+from stepwise.report.figures import identity
 from stepwise.trace.model import Trace
 
 FINDERS = (
@@ -49,10 +50,7 @@ def audit(traces: Sequence[Trace], *, by: Literal["time", "money"] = "time") -> 
 
 
 def stepwise_findings(traces: Sequence[Trace]) -> Iterator[Finding]:
-    graphs: dict[str, list[Trace]] = {}
-    for trace in sorted(traces, key=lambda trace: trace.started_at):
-        graphs.setdefault(trace.graph, []).append(trace)
     in_force = settings.load()
-    for graph, runs in graphs.items():
+    for (graph, *_), runs in grouped(sorted(traces, key=lambda trace: trace.started_at), identity).items():
         case = Case(graph, runs, in_force)
         yield from (replace(finding, graph=graph) for find in FINDERS for finding in find(case))

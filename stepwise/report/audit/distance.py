@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from statistics import median
+from urllib.parse import urlsplit
 
 from stepwise.plan.phases import phases, was_sent
 from stepwise.plugins import Finding
@@ -54,6 +55,6 @@ def _fix(case: Case, call: Seen) -> str | None:
     others = [
         name
         for name, endpoint in case.settings.endpoints.items()
-        if endpoint.within(scope) and name != _host(call) and f"//{_host(call)}/" not in f"{endpoint.url}/"
+        if endpoint.within(scope) and name != _host(call) and urlsplit(endpoint.url).netloc != call.span.host
     ]
     return f"Its residency also allows {listed(others)}. Put the nearest first in the route." if others else None

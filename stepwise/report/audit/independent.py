@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from stepwise.plan.dag import GONE, Dag, build, replay
+from stepwise.plan.dag import WAIT, Dag, build, replay
 from stepwise.plugins import Finding
 from stepwise.report.audit.case import Case, Seen, grouped, sample, steps_of
 from stepwise.report.study import Study
@@ -14,11 +15,12 @@ WORTH = 0.03  # of a run's total
 
 
 def in_turn(case: Case) -> Iterator[Finding]:
-    """Only in runs where nothing went early. In the others, stepwise has already taken this saving."""
+    """Where calls go early, stepwise has already taken this saving."""
+    helped = any(span.how == "early" for study in case.studies for span in study.trace.spans)
     unhelped = [
         study
         for study in case.studies
-        if any(span.needs for span in study.trace.spans) and all(span.how == "direct" for span in study.trace.spans)
+        if not (helped and study.trace.mode == "on") and any(span.needs for span in study.trace.spans)
     ]
     gains = {study: _gain(study, build(study.tree, "needs")) for study in sample(unhelped)}
     if not (calls := max((moved for _, moved in gains.values()), key=len, default=[])):
@@ -76,8 +78,7 @@ def _gain(study: Study, sooner: Dag) -> tuple[float, list[Seen]]:
     """The saving, and the calls that move. It counts only if calls overlap, and not just the code between them."""
     places = study.places
     calls = {key for key, place in places.items() if place.node.span.kind != "step" and not place.node.children}
-    between = dict.fromkeys(places.keys() - calls, GONE)
-    was, now = replay(study.dag, between, queues=False), replay(sooner, between, queues=False)
+    was, now = (replay(_only(dag, calls)) for dag in (study.dag, sooner))
     saving_ms = study.ran.total_ms - replay(sooner).total_ms
     if min(saving_ms, was.total_ms - now.total_ms) <= WORTH * was.total_ms or saving_ms <= WORTH * study.ran.total_ms:
         return 0.0, []
@@ -88,6 +89,12 @@ def _gain(study: Study, sooner: Dag) -> tuple[float, list[Seen]]:
         and (place.node.span.needs or place.node.span.needs_unheld)
         and _goes_early(study, sooner, key, was.reached, now.reached)
     ]
+
+
+def _only(dag: Dag, calls: set[int]) -> Dag:
+    """The DAG in which nothing takes time but the work of these calls."""
+    edges = [e if e.ms <= 0 or (e.span in calls and e.part != WAIT) else e._replace(ms=0.0) for e in dag.edges]
+    return replace(dag, edges=edges)
 
 
 def _goes_early(study: Study, sooner: Dag, call: int, was: list[float], now: list[float]) -> bool:

@@ -1,0 +1,215 @@
+import re
+from pathlib import Path
+
+import pytest
+
+import stepwise
+from stepwise import plugins
+from stepwise.report.audit import audit
+from stepwise.trace import recorder
+from stepwise.trace.model import Needs
+from stepwise.trace.outline import Answer, Question
+from stepwise.trace.served import Served
+from tests.plan.traces import Run, after
+from tests.report import planted
+from tests.support.server import server
+
+SLOW = {"linger": "a b c"}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "stepwise.toml").write_text("[prices.stand-in]\ninput = 2\noutput = 8\ncached = 0.2\n")
+    return tmp_path
+
+
+def recorded(make, runs=1, traffic=None, scope=None, **options):
+    graph = stepwise.wrap(make().compile(), **options)
+    with recorder.listen() as traces, stepwise.scope(**{"within": "30s"} if scope is None else scope):
+        for number in range(runs):
+            server.expect(**traffic or {})
+            graph.invoke({"question": f"question {number}"})
+    return traces
+
+
+def line_at(site):
+    file, line = site.rsplit(":", 1)
+    return Path(file).read_text().splitlines()[int(line) - 1]
+
+
+FAILING = {"failures": {"a": [500]}, **SLOW}
+PLANTED = [
+    ("independent-steps", planted.independent, {"mode": "observe", "traffic": SLOW}),
+    ("held-calls", planted.held, {"traffic": SLOW}),
+    ("repeated-read independent-steps", planted.repeated, {"mode": "observe", "traffic": SLOW}),
+    ("repeated-read", planted.repeated_tool, {}),
+    ("retries", planted.client_retries, {"traffic": FAILING}),
+    ("retries", planted.step_retries, {"traffic": FAILING}),
+    ("retries", planted.own_retries, {"traffic": FAILING}),
+    ("fixed-decision", planted.fixed, {"runs": 20}),
+    ("system-prompt", planted.long_system_prompt, {}),
+    ("system-prompt cache-misses", planted.long_system_prompt, {"runs": 3}),
+    ("growing-history", planted.growing, {}),
+    ("unused-tools", planted.unused_tool, {"runs": 5}),
+    ("changing-prefix", planted.changing_prefix, {"runs": 2}),
+    ("far-away", planted.one_call, {"traffic": {"lag_s": 0.12}}),
+    ("one-at-a-time", planted.one_call, {"runs": 3, "scope": {"latency": "background", "within": "1m"}}),
+    ("one-at-a-time", planted.single_embeddings, {}),
+    ("nobody-waits", planted.logged_inline, {}),
+    ("nobody-waits", planted.summarised_inline, {}),
+    ("no-budget", planted.clean, {"scope": {}}),
+]
+
+
+@pytest.mark.parametrize(("codes", "make", "how"), PLANTED, ids=[f"{c}-{m.__name__}" for c, m, _ in PLANTED])
+def test_a_planted_fault_is_found_and_nothing_else(codes, make, how):
+    # With no time from the server, a stall on a busy machine cannot pass for distance.
+    found = audit(recorded(make, **how | {"traffic": {"lag_s": None} | how.get("traffic", {})}))
+    assert {finding.code for finding in found} == set(codes.split())
+    for finding in found:
+        assert finding.evidence
+        assert finding.fix
+        assert re.search(r"(planted|steps)\.py:\d+$", finding.site)
+        assert finding.code == "no-budget" or finding.saving_ms or finding.saving_usd
+
+
+@pytest.mark.parametrize("mode", ["on", "observe"])
+def test_a_clean_graph_has_no_finding(mode):
+    assert audit(recorded(planted.clean, 21, {"lag_s": None}, mode=mode)) == []
+
+
+def test_what_stepwise_already_overlaps_or_merges_is_not_listed():
+    assert audit(recorded(planted.independent, traffic={"together": "a b", "lag_s": None})) == []
+    assert audit(recorded(planted.repeated, traffic={"lag_s": None})) == []
+
+
+def test_a_held_call_points_at_the_line_that_holds_it():
+    (finding,) = audit(recorded(planted.held, traffic=SLOW | {"lag_s": None}))
+    assert "the obstacle" in line_at(finding.site) or "/notes" in line_at(finding.site)
+
+
+def far(**fields):
+    run = Run(**fields.pop("run", {}))
+    run.asking("reply", 0, 400, network_ms=210, host="far.example", **fields)
+    return run.trace
+
+
+def test_moving_closer_is_advised_only_where_a_person_waits_and_residency_allows(folder):
+    assert [(each.code, each.saving_ms) for each in audit([far()])] == [("far-away", 200)]
+    assert audit([far(run={"latency": "background"})]) == audit([far(latency="near_real_time")]) == []
+    assert audit([far(regions=["eu"])]) == audit([far(regions=[])]) == []
+    endpoint = '[endpoints.{}]\nkind = "openai"\nurl = "https://{}.example/v1"\nregion = "{}"\n'
+    (folder / "stepwise.toml").write_text(endpoint.format("used", "far", "eu") + endpoint.format("ohio", "us", "us"))
+    assert audit([far(regions=["eu"])]) == []
+    (folder / "stepwise.toml").write_text(endpoint.format("paris", "near", "eu"))
+    assert "paris" in audit([far(regions=["eu"])])[0].fix
+
+
+def test_work_off_the_critical_path_saves_money_and_no_time():
+    run = Run()
+    run.asking("slow", 0, 500)
+    quick = run.step("quick", 0, 300)
+    run.add("model", "stand-in", quick, 0, 100, status="error", error="OutputParserException", input_tokens=1000)
+    run.add("model", "stand-in", quick, 200, 300, input_tokens=1000)
+    (finding,) = [each for each in audit([run.trace]) if each.code == "retries"]
+    assert (finding.saving_ms, finding.saving_usd) == (0, pytest.approx(0.002))
+    assert "200 ms in all" in finding.evidence
+
+
+def test_a_saving_is_the_mean_over_all_runs_and_layers_come_in_order():
+    traces = []
+    for number in range(4):
+        run = Run(within_ms=1e4)
+        run.asking("small", 0, 100, retries=1, retry_ms=40, network_ms=60, host="far")
+        run.asking("large", 100, 1000, retries=number == 0, retry_ms=800 * (number == 0))
+        traces.append(run.trace)
+    found = [(each.code, each.step, each.saving_ms) for each in audit(traces)]
+    assert found == [("retries", "large", 200), ("retries", "small", 40), ("far-away", "small", 50)]
+
+
+def test_a_poll_is_no_repeated_read():
+    run = Run()
+    step = run.step("wait", 0, 300)
+    first = run.add("http", "GET jobs", step, 0, 100, site="app.py:3")
+    run.add("http", "GET jobs", step, 200, 300, site="app.py:3", repeats=first.id)
+    assert audit([run.trace]) == []
+
+
+def test_a_guard_whose_answer_holds_the_next_call_is_waited_for():
+    run = Run()
+    guard = run.asking("moderate", 0, 100)
+    run.trace.spans[0].gave = "nothing"
+    reply = run.asking("reply", 100, 200, needs=after(guard))
+    assert audit([run.trace]) == []
+    reply.needs = None
+    assert [each.code for each in audit([run.trace])] == ["nobody-waits"]
+
+
+def test_pooled_background_calls_are_not_one_at_a_time():
+    run = Run(latency="background")
+    for number in range(3):
+        run.asking("label", number, number + 1, served=Served(pooled=3, tier="batch"))
+    assert audit([run.trace]) == []
+
+
+def test_another_tools_trace_is_audited_from_its_content_and_says_what_is_inferred():
+    run = Run(mode="imported", source="OTLP")
+    first = run.asking("summarise a", 0, 100)
+    run.asking("summarise b", 100, 200, needs=Needs([], first.id))
+    for start in (200, 250):
+        step = run.step("find", start, start + 50)
+        run.add("retrieval", "docs", step, start, start + 50, content={"input": "refunds", "output": "30 days"})
+    independent, repeated = audit([run.trace])
+    assert (independent.saving_ms, repeated.code, repeated.saving_ms) == (100, "repeated-read", 50)
+    assert "inferred" in independent.evidence
+
+
+def decided(pairs, *, content=False):
+    traces = []
+    for prompt, answer in pairs:
+        run, question = Run(), Question([("user", prompt)])
+        stored = question.content(Answer(answer)) if content else None
+        run.asking("route", 0, 100, outline=question.outline(Answer(answer)), content=stored)
+        traces.append(run.trace)
+    return [each for each in audit(traces) if each.code == "fixed-decision"]
+
+
+def cases(count, answer, text="Is this about billing? Case {}"):
+    return [(text.format(number), answer) for number in range(count)]
+
+
+def test_a_rule_comes_with_its_count_and_bound():
+    (finding,) = decided(cases(300, "Yes."))
+    assert "All 300 calls" in finding.evidence
+    assert "under 1.0%" in finding.evidence
+    assert 'answer = "Yes."' in finding.fix
+
+
+def test_few_or_equal_inputs_or_one_dissent_make_no_rule():
+    assert decided(cases(19, "yes")) == decided([("The same question", "yes")] * 50) == []
+    assert (
+        decided([*cases(30, "yes", "Is this about billing? Case {:02}"), ("Is this about billing? Case xx", "no")])
+        == []
+    )
+
+
+def test_a_condition_picks_out_the_calls_that_agree():
+    mixed = [(f"Pick a team for ticket {number:04}", f"team {number % 3}") for number in range(60)]
+    (by_opening,) = decided([*mixed, *cases(40, "no", "Is the customer angry in ticket {:04}?")])
+    assert "All 40 calls" in by_opening.evidence
+    refunds = cases(60, "billing", "Pick a team for ticket {} refund")
+    mixed = [(prompt + " about something", answer) for prompt, answer in mixed] + [(p[:-2], a) for p, a in mixed]
+    assert decided(mixed + refunds) == []
+    (by_word,) = decided(mixed + refunds, content=True)
+    assert 'when.contains = "refund"' in by_word.fix
+
+
+def test_a_credential_in_an_answer_is_not_printed():
+    (finding,) = decided(cases(20, "sk-" + "a1" * 12), content=True)
+    assert "sk-" not in finding.fix + finding.message
+    assert "answer_digest" in finding.fix
+
+
+def test_the_built_in_findings_arrive_by_the_plugins_hook():
+    assert [each.code for each in plugins.findings([far()])] == ["far-away"]
