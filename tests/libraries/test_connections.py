@@ -45,11 +45,11 @@ def test_a_call_given_up_while_it_connects_closes_the_connection(monkeypatch):
 def test_the_health_check_of_a_declared_endpoint_has_no_body():
     """It carries the caller's headers, which describe the body of another request."""
     own = Strict()
-    declared = {"own": {"kind": "openai", "url": own.url, "slots": 2}}
+    declared = {"own": {"kind": "llama.cpp", "url": own.url}}
     stepwise.wrap(row(say("a", model=chat(base_url=own.url))).compile(), endpoints=declared).invoke({"question": "why"})
 
     deadline = time.monotonic() + 10
-    while not (checks := [headers for path, headers, _ in own.seen if path.endswith("/models")]):
+    while not (checks := [headers for path, headers, _ in own.seen if path.endswith("/props")]):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     own.close()
