@@ -21,7 +21,7 @@ MODES = ["values", "updates", "messages", "custom", "checkpoints", "tasks", "deb
 
 
 def test_the_public_names():
-    assert sorted(stepwise.__all__) == ["StepwiseError", "harmless", "read_only", "scope", "wrap"]
+    assert sorted(stepwise.__all__) == ["Job", "StepwiseError", "harmless", "read_only", "scope", "submit", "wrap"]
     assert all(callable(getattr(stepwise, name)) for name in stepwise.__all__)
 
 
