@@ -33,6 +33,7 @@ class Desk:
     script: list = field(default_factory=list)  # the status, headers and message of the next replies
     held: set = field(default_factory=set)  # the first words of the prompts that wait for `release`
     port: int = 0
+    tls: object = None
 
     def __post_init__(self):
         self.arrived, self.dropped, self.bodies, self.checks = [], [], [], 0
@@ -40,7 +41,7 @@ class Desk:
         self._changed, self._random = threading.Condition(), random.Random(1)
         self._loop = asyncio.new_event_loop()
         self._slots = asyncio.Semaphore(self.slots)
-        serving = asyncio.start_server(self._connection, "127.0.0.1", self.port, backlog=1024)
+        serving = asyncio.start_server(self._connection, "127.0.0.1", self.port, backlog=1024, ssl=self.tls)
         self._server = self._loop.run_until_complete(serving)
         self.port = self._server.sockets[0].getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}/v1"

@@ -1,6 +1,11 @@
 """Endpoints that die, stall, refuse or cannot take a call."""
 
+import shutil
+import ssl
+import subprocess
 import threading
+import time
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -173,3 +178,23 @@ def test_a_connection_is_kept_from_call_to_call(desk):
         **fleet(near=near),
     )
     assert near.connections == 1
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not on the PATH.")
+@pytest.mark.parametrize(("keep_warm", "connections"), [(True, 1), (False, 2)])
+def test_the_codes_own_connection_outlasts_a_slow_step(desk, tmp_path, monkeypatch, keep_warm, connections):
+    pem, tls = tmp_path / "loopback.pem", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout -"
+    pem.write_bytes(subprocess.run(make.split(), check=True, capture_output=True).stdout)
+    tls.load_cert_chain(pem)
+    near = desk(tls=tls)
+    http = openai.DefaultHttpxClient(verify=ssl.create_default_context(cafile=pem))
+    client = openai.OpenAI(base_url=near.url.replace("http", "https"), api_key="key", http_client=http)
+
+    def work():
+        say("one", client)
+        monkeypatch.setattr("httpcore2._sync.http11.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 30))
+        say("two", client)
+
+    run(work, keep_warm=keep_warm)
+    assert near.connections == connections

@@ -143,7 +143,7 @@ def test_processes_take_turns_and_a_dead_one_gives_up_its_places():
         for _ in range(10):
             world.arrive(gate, ticket(tenant=str(world.gates.index(gate))))
     world.run()
-    assert Counter(call.tenant for _, call in world.sent[:10]) == {"0": 5, "1": 5}
+    assert Counter(call.tenant for _, call in world.sent[1:11]) == {"0": 5, "1": 5}
 
     world.arrive(world.gates[0], ticket(now=world.now, service_s=1e9))
     died, survivor = world.now, ticket(now=world.now)

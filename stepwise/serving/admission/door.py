@@ -55,7 +55,11 @@ class Door:
         self._waiters.pop(ticket, None)
         self._stoppers.pop(ticket, None)
         self.gate.remove(ticket, time.time(), tokens)
-        self.stir()
+        if self.gate.lanes or self.gate.others or not self._shared:
+            self.stir()
+        else:  # nobody is known to wait, and the next call's turn will often tell of this one's end
+            self._stirred = True
+            self._schedule()
 
     def asked_for(self, ticket: Ticket) -> None:
         """The real run wants this early call. If it is still waiting it is turned away, to come again as real."""
@@ -87,11 +91,14 @@ class Door:
 
     async def refresh(self) -> None:
         """Look at the other processes, if that has not been done lately."""
-        if self._shared and time.time() - self.gate.share.at > WAITING_TICK_S:
-            self.stir()
-            await self.settled()
+        if self._shared and time.time() - self.gate.share.at > (WAITING_TICK_S if self.gate.others else HEARTBEAT_S):
+            self._stirred = True
+            await self.settle()
 
-    async def settled(self) -> None:
+    async def settle(self) -> None:
+        """Tell the other processes what they have not been told."""
+        if self._stirred:
+            self.stir()
         if self._turning:
             await asyncio.shield(self._turning)
 
@@ -152,7 +159,7 @@ class Door:
         gate = self.gate
         if gate.others and (gate.lanes or self._stoppers):
             pause_s = SHARED_TICK_S
-        elif gate.lanes or (self._stoppers and self._shared):
+        elif gate.lanes or self._stirred or (self._stoppers and self._shared):
             pause_s = WAITING_TICK_S
         elif gate.running and self._shared:
             pause_s = HEARTBEAT_S

@@ -73,7 +73,7 @@ class Gate:
         started: list[Ticket] = []
         held: list[tuple[Obstacle, Ticket]] = []
         obstacle = None
-        while obstacle not in (Obstacle.FULL, Obstacle.RATE):
+        while self.lanes and obstacle not in (Obstacle.FULL, Obstacle.RATE):
             self._age(now)
             ticket = self.lanes.first(lambda head: not any(_same_sort(head, *each) for each in held))
             if ticket is None:

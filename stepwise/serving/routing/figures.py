@@ -86,7 +86,7 @@ class Figures:
 
     async def settle(self) -> None:
         for door in self._doors:
-            await door.settled()
+            await door.settle()
         if self._publishing:
             await self.publish()
 
