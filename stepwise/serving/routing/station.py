@@ -37,6 +37,7 @@ CHECK_S = 5.0
 FIRST_LOOK_S = 2.0  # a llama-server tells its slots and its context, which its first call needs
 RECOVERY_LOOK_S = 0.1
 EARLY_WAIT_S = 60.0
+_CHECK_HEADERS = (*KEY_HEADERS, "anthropic-version")
 
 
 def station_for(settings: Settings, name: str) -> Station:
@@ -156,7 +157,8 @@ class Station:
 
     async def _ask(self, url: str, target: Target) -> tuple[int, bytes]:
         local, lasting = self.endpoint.is_local, not self.is_llama
-        response = await fetch(url, target.headers, None, None, local=local, lasting=lasting)
+        headers = {name: value for name, value in target.headers.items() if name in _CHECK_HEADERS}
+        response = await fetch(url, headers, None, None, local=local, lasting=lasting)
         return response.status, await read_all(response.body)
 
     def _take_in(self, props: Json) -> None:
