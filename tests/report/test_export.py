@@ -1,5 +1,6 @@
 import json
 import random
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -95,6 +96,14 @@ def test_a_refusal_names_its_cause_and_not_the_password(collector):
     with pytest.raises(StepwiseError, match=r"took no spans: .*401") as caught:
         otlp.send(diamond().trace, collector.url.replace("//", "//me:hunter2@"))
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_collector_that_is_not_listening(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "2")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(StepwiseError, match=r"took no spans: Connection refused\. Check"):
+            otlp.send(diamond().trace, f"http://127.0.0.1:{closed.getsockname()[1]}")
 
 
 @pytest.mark.parametrize("url", ["localhost:4318", "out.json", "http://", "http://localhost:port"])

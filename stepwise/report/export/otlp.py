@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +21,7 @@ from stepwise.trace.scrub import environment_secrets, scrub, scrub_text
 
 BATCH = 512  # spans
 BATCH_WITH_CONTENT = 16
+_SYSTEM_ERROR = re.compile(r"""\[(?:Errno|WinError|SSL)[^]]*] ([^"'()]+)""")  # inside the HTTP library's long account
 _EXPORTER = "opentelemetry.exporter.otlp.proto.http.trace_exporter"
 
 
@@ -53,7 +55,8 @@ def _endpoint(url: str) -> str:
 
 def _refusal(endpoint: str, sent: int, told: list[str]) -> str:
     taken = f"only {sent:,} spans" if sent else "no spans"
-    cause = told[0][:300].rstrip(". ") if told else "it gave no reason"
+    said = told[0] if told else "it gave no reason"
+    cause = found[1] if (found := _SYSTEM_ERROR.search(said)) else said.rstrip(". ")
     advice = "Check that it takes OTLP over HTTP (usually port 4318), and any key in OTEL_EXPORTER_OTLP_HEADERS."
     return scrub_text(f"{endpoint} took {taken}: {cause}. {advice}", environment_secrets())
 
