@@ -1,6 +1,6 @@
 """An app that is careless with its keys. Each is named after the place where it is planted.
 
-None has a provider's shape, so that only its place or its variable can tell stepwise that it is a key.
+But for one, none has a provider's shape, so that only its place or its variable can tell stepwise that it is a key.
 """
 
 import os
@@ -65,7 +65,8 @@ def models(state):
     answer = llm.invoke([("system", f"Use {os.environ['SERVICE_TOKEN']}. {HANDBOOK}"), ("user", state["question"])])
     claude.invoke([("system", f"Use {os.environ['SERVICE_TOKEN']}. {HANDBOOK}"), ("user", state["question"])])
     llm.invoke("again", extra_headers={"x-trace": "PLANTED0extra_header"})
-    routed.invoke(state["question"])
+    routed.invoke(state["question"], extra_headers={"x-team": "PLANTED0routed_header"})
+    routed.invoke(f"Use {os.environ['SERVICE_TOKEN']}")
     sdk.chat.completions.create(model="direct", messages=[{"role": "user", "content": "hello"}])
     embedder.embed_query(state["question"])
     return {"answer": answer.text}
@@ -93,7 +94,7 @@ def stumble(state):
 
 def fail(state):
     llm.invoke("last")
-    raise PermissionError(f"PLANTED0exception is no good, nor is {os.environ['SERVICE_TOKEN']}")
+    raise PermissionError(f"{state.get('password')}, {os.environ['SERVICE_TOKEN']} or sk-PLANTED0shaped_like_a_key")
 
 
 builder = StateGraph(State).add_sequence([models, reads, stumble]).add_node(fail).add_edge(START, "models")

@@ -16,6 +16,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
 
 import stepwise
+from stepwise import settings
+from stepwise.background.worker import Worker
 from stepwise.cli.app import app
 from stepwise.trace import store
 
@@ -33,7 +35,17 @@ with stepwise.scope(latency="background", within="1m"):
     wrapped.invoke(given, CONFIG)
 with suppress(PermissionError):
     list(wrapped.stream(given | {"question": "fail"}, CONFIG, stream_mode="messages"))
+
+worker = Worker(settings.load(), ["careless:graph"])
+worker.start()
+done, failed = (stepwise.submit("careless:graph", {"question": text}, within="5m") for text in ("why", "fail"))
+done.result(timeout_s=90)
+try:
+    failed.result(timeout_s=90)
+except stepwise.StepwiseError as error:
+    print(error)
+worker.stop()
 store.flush()
 
 for line in sys.argv[1:]:
-    app(shlex.split(line), standalone_mode=False)
+    app(shlex.split(line.format(failed=failed.id)), standalone_mode=False)

@@ -5,68 +5,68 @@ import os
 import re
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
 
+from stepwise import StepwiseError
+from stepwise.cli.app import app
+from stepwise.serving.llama.launch import free_port
+from tests.support.batches import BatchServer
 from tests.support.server import URL, server
 
 HERE = Path(__file__).parent
 PLANTED = re.compile(rb"PLANTED0\w*|" + base64.b64encode(b"user:PLANTED0")[:16])
-SETTINGS = f"""
+SETTINGS = """
 store_content = true
 speculate = true
 cache_retrievals = "1h"
 cache_embeddings = "1h"
+job_attempts = 1
+pools.background = {{ window = "10ms", poll = "50ms", batch_needs = "0s" }}
 
-[endpoints.down]
-kind = "openai"
-url = "http://127.0.0.1:{{closed}}/v1"
-api_key_env = "GATEWAY"
-
-[endpoints.far]
-kind = "anthropic"
-url = "{URL}"
-api_key_env = "GATEWAY"
+[endpoints]
+down = {{ kind = "openai", url = "http://127.0.0.1:{closed}/v1", api_key_env = "GATEWAY" }}
+far = {{ kind = "anthropic", url = "{batches}", api_key_env = "GATEWAY", batch = true, slots = 4 }}
 
 [[routes]]
 models = ["routed"]
-interactive = ["far", "down"]
+interactive = ["down", "far"]
+background = ["far"]
 """
 COMMANDS = [
-    "runs",
-    "show",
-    "show --json",
-    "stats --json",
-    "audit",
-    "audit --json",
-    "whatif --model-rtt 1s --json",
-    "diff --json",
-    "explain careless:graph",
-    "explain careless:graph --json",
-    "cache --json",
+    *("runs", "show", "show --json", "show --html page.html", "show --perfetto perfetto.json"),
+    *("stats --json", "audit", "audit --json", "whatif --model-rtt 1s --json", "diff --json", "cost --json"),
+    *("explain careless:graph", "explain careless:graph --json", "cache --json", "status --json", "doctor --json"),
+    *("jobs list --json", "jobs inspect {failed} --json", "jobs export"),
 ]
 
 
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):
     """The folder in which the session ran. It is also that process's home and its place for temporary files."""
-    from stepwise.serving.llama.launch import free_port
-
     folder = tmp_path_factory.mktemp("session")
-    (folder / "stepwise.toml").write_text(SETTINGS.format(closed=free_port()))
+
+    def copy_the_queue(batch):
+        """It drops a job's requests when the job is done."""
+        for file in folder.glob("stepwise/queue/jobs.sqlite*"):
+            (folder / f"{batch.id}-{file.name}").write_bytes(file.read_bytes())
+
+    batches, traffic = BatchServer(after_create=copy_the_queue), server.expect()
+    (folder / "stepwise.toml").write_text(SETTINGS.format(closed=free_port(), batches=batches.root))
     places = dict.fromkeys(("HOME", "TMPDIR", "XDG_DATA_HOME"), str(folder))
-    keys = {"SERVICE_TOKEN": "PLANTED0variable", "GATEWAY": "PLANTED0endpoint_key"}
+    keys = {"SERVICE_TOKEN": "PLANTED0variable_of_the_app", "GATEWAY": "PLANTED0endpoint_key"}
     variables = {name: value for name, value in os.environ.items() if not name.startswith("STEPWISE_")}
-    traffic = server.expect()
     done = subprocess.run(
         [sys.executable, HERE / "session.py", *COMMANDS],
         cwd=folder,
         env=variables | places | keys | {"STAND_IN": URL, "STEPWISE_STRICT": "1"},
         capture_output=True,
     )
+    batches.close()
     assert done.returncode == 0, done.stderr.decode()
-    sent = "".join(request.key for request in traffic.log)
+    sent = "".join(request.key for request in traffic.log) + str(batches.seen)
     assert all(key in sent for key in [*keys.values(), "PLANTED0api_key", "PLANTED0query"])
     (folder / "printed").write_bytes(done.stdout + done.stderr)
     return folder
@@ -78,12 +78,24 @@ def test_no_planted_key_is_written_or_printed(session):
 
     # So the search was through something.
     kept = {name.split("/")[1] for name in files if name.startswith("stepwise/")}
-    assert kept >= {"traces", "cache", "history.json"}
+    assert kept >= {"traces", "cache", "history.json", "limits", "queue"}
+    assert any(b'"routed"' in data for name, data in files.items() if name.startswith("msgbatch"))
     assert b"[redacted]" in files["printed"] and b"gen_ai.usage.input_tokens" in files["printed"]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="modes are POSIX's")
-def test_nobody_else_can_enter_the_home_or_anything_directly_in_it(session):
-    """The second holds even where the user chose a home that others can enter."""
-    home = session / "stepwise"
-    assert [path.name for path in [home, *home.iterdir()] if path.stat().st_mode & 0o077] == []
+def test_nobody_else_can_read_the_home_or_a_report(session):
+    """What is directly in the home is closed too, since the user may have chosen one that others can enter."""
+    ours = [session / "stepwise", *session.glob("stepwise/*"), session / "page.html", session / "perfetto.json"]
+    assert [path.name for path in ours if path.stat().st_mode & 0o077] == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "scheme", "command"), [("REDIS_URL", "redis", "status"), ("QUEUE_URL", "postgresql", "jobs")]
+)
+@pytest.mark.parametrize("port", [free_port(), "no-port"], ids=["unreachable", "malformed"])
+def test_an_error_about_a_servers_url_leaves_its_password_out(setting, scheme, command, port, monkeypatch, capsys):
+    monkeypatch.setenv(f"STEPWISE_{setting}", f"{scheme}://user:PLANTED0password@127.0.0.1:{port}/0")
+    with pytest.raises(StepwiseError) as raised:
+        app([command], standalone_mode=False)
+    assert "PLANTED" not in "".join([*traceback.format_exception(raised.value), *capsys.readouterr()])

@@ -24,21 +24,23 @@ class Holdings(NamedTuple):
 
 def kept_alive(pool):
     if type(pool) in (httpcore2.ConnectionPool, httpcore2.AsyncConnectionPool):
-        return sum(each.is_idle() and not each.is_closed() for each in pool.connections)
+        idle = [each._connection for each in pool.connections if each._connection and each.is_idle()]
+        return [each._network_stream.get_extra_info("socket") for each in idle]
     if type(pool) is urllib3.HTTPConnectionPool and pool.pool:
-        return sum(bool(each and each.sock) for each in pool.pool.queue)
-    return 0
+        return [each.sock for each in pool.pool.queue if each and each.sock]
+    return []
 
 
 def measure():
     gc.collect()
     process, me = psutil.Process(), asyncio.current_task()
     tasks = [one for one in gc.get_objects() if type(one) is asyncio.Task and not one.done() and one is not me]
+    pooled = {socket.fileno() for one in gc.get_objects() for socket in kept_alive(one)}
     return Holdings(
         process.memory_info().rss / 1e6,
         sys.getallocatedblocks(),
         Counter(re.sub(r"[-_ ]?\d+", "", thread.name) for thread in threading.enumerate()),
         Counter(task.get_coro().__qualname__ for task in tasks),
-        len(process.net_connections()) - sum(map(kept_alive, gc.get_objects())),
+        sum(each.fd not in pooled for each in process.net_connections()),
         Counter(file.path.rpartition("/")[2] for file in process.open_files()),
     )
