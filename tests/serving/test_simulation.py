@@ -1,16 +1,20 @@
 """Gates of several processes on a fake clock: no place leaks, no limit is passed, and nothing starves."""
 
+import asyncio
 import heapq
 import math
 import random
+import time
 from collections import Counter
 
 import pytest
 
 from stepwise.scopes import LATENCIES
 from stepwise.serving.admission.allowances import Allowance
+from stepwise.serving.admission.door import Door
 from stepwise.serving.admission.forecast import forecast
 from stepwise.serving.admission.gate import Gate
+from stepwise.serving.admission.ledger import Ledger
 from stepwise.serving.admission.shares import SILENT_S, Share
 from stepwise.serving.admission.tickets import Limits, Room, Ticket
 
@@ -186,3 +190,15 @@ def test_what_a_providers_headers_say(status, headers, wait_s):
     allowance = Allowance()
     allowance.learn(status, told, [], START)
     assert allowance.wait(ticket(tokens=100), 0.25, START) == pytest.approx(wait_s)
+
+
+def test_a_place_that_its_caller_never_took_up_is_freed_at_an_endpoint_with_no_limits():
+    async def cancelled_as_it_entered():
+        door = Door(Limits(), Ledger(None), "calls")
+        await door.enter(abandoned := ticket(now=time.time()))
+        abandoned.attended = time.time() - 60
+        async with asyncio.timeout(10):
+            while door.gate.running:
+                await asyncio.sleep(0.05)
+
+    asyncio.run(cancelled_as_it_entered())

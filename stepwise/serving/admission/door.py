@@ -142,8 +142,7 @@ class Door:
     def _decide(self) -> None:
         self._stirred, now = False, time.time()
         if self.gate.limits.any:
-            for ticket in [each for each in self.gate.running if each.attended and each.attended + UNATTENDED_S < now]:
-                self.gate.remove(ticket, now)  # its caller may be waiting for a place, and never read it
+            self._drop_unattended(now)
         started, stopped = self.gate.admit(now)
         giving_up, self._giving_up = self._giving_up, []
         for ticket in (*started, *giving_up):
@@ -155,13 +154,18 @@ class Door:
             if stop := self._stoppers.pop(ticket, None):
                 stop()
 
+    def _drop_unattended(self, now: float) -> None:
+        """Its caller was cancelled as it entered, or is waiting for another place and may never read it."""
+        for ticket in [each for each in self.gate.running if each.attended and each.attended + UNATTENDED_S < now]:
+            self.gate.remove(ticket, now)
+
     def _schedule(self) -> None:
         gate = self.gate
         if gate.others and (gate.lanes or self._stoppers):
             pause_s = SHARED_TICK_S
         elif gate.lanes or self._stirred or (self._stoppers and self._shared):
             pause_s = WAITING_TICK_S
-        elif gate.running and self._shared:
+        elif gate.running:
             pause_s = HEARTBEAT_S
         else:
             return
@@ -173,4 +177,5 @@ class Door:
 
     def _tick(self) -> None:
         self._timer = None
+        self._drop_unattended(time.time())  # also with no limits, or it would count as running for ever
         self.stir()
