@@ -77,6 +77,8 @@ def _path(level: Level) -> str:
 
 def _gist(value: Any) -> Any:
     """Tells one document or reply from another without running any of its code."""
+    if type(value) in (list, tuple, dict):
+        return len(value)
     fields = getattr(value, "__dict__", {})
     texts = (fields.get(name) for name in ("page_content", "content", "body"))
     return next((text for text in texts if type(text) in (str, bytes)), type(value))

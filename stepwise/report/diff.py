@@ -165,7 +165,9 @@ def _row(name: str, change: Change, word: Callable[[float], str]) -> list[str]:
     sides = ["-" if value is None else word(value) for value in (change.before, change.after)]
     if not change.change:
         return [name, *sides, "", ""]
-    share = f"{change.change / change.before:+.0%}" if change.before else ""
+    share = (
+        f"{change.change / change.before:+.0%}" if change.before and abs(change.change / change.before) > 0.005 else ""
+    )
     amount = ("+" if change.change > 0 else "-") + word(abs(change.change))
     return [name, *sides, amount, share + (" ~" if change.significant is False else "  ")]
 

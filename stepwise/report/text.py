@@ -81,6 +81,7 @@ def money(usd: float) -> str:
 
 def listed(names: Iterable[str], limit: int = 3) -> str:
     unique = [printable(name, 60) for name in dict.fromkeys(names)]
+    limit += len(unique) == limit + 1
     return ", ".join(unique[:limit]) + (f" and {len(unique) - limit:,} more" if len(unique) > limit else "")
 
 

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from stepwise.report.steps import Step
+from stepwise.report.steps import Call, Step
 from stepwise.report.text import duration, encodable, fitted, printable, say
 
 MAX_ROWS = 40
@@ -18,9 +18,9 @@ MAX_BAR = 80
 COLUMN = 8
 
 # In rising order of which is drawn where they overlap.
-_BLANK, _STEP, _TOOL, _MODEL = range(4)
-_GLYPHS, _ASCII_GLYPHS = " ·▒█", " .=#"
-_STYLES = ("", "dim", "yellow", "cyan")
+_BLANK, _STEP, _QUEUE, _TOOL, _MODEL = range(5)
+_GLYPHS, _ASCII_GLYPHS = " ·░▒█", " .-=#"
+_STYLES = ("", "dim", "red", "yellow", "cyan")
 
 Row = tuple[str, list[Step]]
 
@@ -43,6 +43,7 @@ def draw(out: Console, steps: list[Step], total_ms: float) -> None:
         line.rstrip()
         out.print(line, soft_wrap=True)
     key = f"* critical path  {glyphs[_MODEL]} model  {glyphs[_TOOL]} tool  {glyphs[_STEP]} in the step"
+    key += f"  {glyphs[_QUEUE]} queued" if any(_held_ms(call) for step in steps for call in step.calls) else ""
     unmeasured = any(step.network_ms is None for step in steps)
     say(out, key + ("  - not measured" if unmeasured else ""), style="dim")
     if len(steps) > MAX_ROWS:
@@ -85,6 +86,10 @@ def _cell(ms: float | None) -> str:
     return f"{ms:,.0f}" if ms < 999_999 else f"{ms / 1000:.0f}s"
 
 
+def _held_ms(call: Call) -> float:
+    return min(max((call.served and call.served.held_ms) or 0.0, 0.0), call.end_ms - call.start_ms)
+
+
 def _bar(group: Iterable[Step], total_ms: float, width: int) -> list[int]:
     cells = [_BLANK] * width
     scale = width / total_ms if total_ms > 1e-6 else 0.0
@@ -100,5 +105,6 @@ def _bar(group: Iterable[Step], total_ms: float, width: int) -> list[int]:
         for call in step.calls:
             # A sliver, such as a retriever collecting a read that went early, would look like real work.
             if call.end_ms - call.start_ms > 0.05 * step.work_ms / len(step.calls):
-                paint(call.start_ms, call.end_ms, _MODEL if call.kind == "model" else _TOOL)
+                paint(call.start_ms, call.end_ms, _QUEUE)
+                paint(call.start_ms + _held_ms(call), call.end_ms, _MODEL if call.kind == "model" else _TOOL)
     return cells

@@ -15,6 +15,8 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import Enum
+from itertools import islice
 from typing import Any
 from zlib import crc32
 
@@ -24,6 +26,8 @@ WIDTH = 4  # hex digits in a checksum
 MAX_DECISION = 400  # characters; a longer answer is writing
 CHARS_PER_TOKEN = 4
 _ROLES = {"human": "user", "ai": "assistant", "developer": "system", "function": "tool"}
+MAX_SCHEMA_LEAVES = 2_000
+_LABEL = re.compile(r"[\w-]{1,40}")
 _STOP = re.compile(r"[.\n]")
 
 
@@ -39,6 +43,7 @@ class Outline:
     schema: str | None = None  # the name of the structured output
     called: list[str] | None = None  # None if the answer was not seen
     answer: str | None = None  # a digest, if it was short enough to be a decision
+    choice: str | None = None  # its JSON, or its one tool call's, if every word of that is in the request's own schema
 
     def opens(self, index: int) -> str | None:
         """The checksum of the text up to `OFFSETS[index]`, written as a rule takes it."""
@@ -87,6 +92,7 @@ class Question:
     messages: list[tuple[str, str]]  # role and text
     tools: dict[str, int] = field(default_factory=dict)
     schema: str | None = None
+    shapes: tuple[Any, ...] = ()  # the schemas of the output and of the tools
 
     @property
     def text(self) -> str:
@@ -113,6 +119,7 @@ class Question:
             schema=self.schema,
             called=[name for name, _ in answer.calls] if answer else None,
             answer=answer.digest if answer else None,
+            choice=_choice(answer, self.shapes) if answer and self.shapes and answer.digest else None,
         )
 
     def content(self, answer: Answer | None) -> dict[str, Any]:
@@ -130,9 +137,11 @@ def answer_content(answer: Answer | None) -> dict[str, Any]:
 def question_of(messages: Iterable[tuple[Any, Any]], options: Mapping[str, Any]) -> Question:
     """From roles with their content, and the request's other fields."""
     said = [(_role(role, content), "\n".join(filter(None, _texts(content)))) for role, content in messages]
-    tools = options.get("tools")
-    offered = filter(None, map(_offered, tools if isinstance(tools, list | tuple) else ()))
-    return Question(said, dict(offered), _schema(options))
+    tools = offered if isinstance(offered := options.get("tools"), list | tuple) else ()
+    shape = options.get("response_format") or options.get("text_format") or _field(options.get("text"), "format")
+    name = shape.__name__ if isinstance(shape, type) else _field(_field(shape, "json_schema") or shape, "name")
+    shapes = filter(None, (_field(shape, "__pydantic_core_schema__") if isinstance(shape, type) else shape, *tools))
+    return Question(said, dict(filter(None, map(_offered, tools))), name if isinstance(name, str) else None, (*shapes,))
 
 
 def requested(body: Mapping[str, Any]) -> Question:
@@ -205,10 +214,29 @@ def _offered(tool: Any) -> tuple[str, int] | None:
     return (name, len(json.dumps(tool, default=lambda _: None, skipkeys=True))) if isinstance(name, str) else None
 
 
-def _schema(options: Mapping[str, Any]) -> str | None:
-    shape = options.get("response_format") or options.get("text_format") or _field(options.get("text"), "format")
-    name = shape.__name__ if isinstance(shape, type) else _field(_field(shape, "json_schema") or shape, "name")
-    return name if isinstance(name, str) else None
+def _choice(answer: Answer, shapes: tuple[Any, ...]) -> str | None:
+    """An answer that only picks among the developer's own labels holds nothing that a user wrote."""
+    texts = [*filter(None, [answer.text]), *(arguments for _, arguments in answer.calls)]
+    try:
+        value = json.loads(texts[0]) if len(texts) == 1 and texts[0].startswith("{") else None
+    except ValueError:
+        return None
+    words = {leaf for leaf in _leaves(value) if leaf is not None and type(leaf) is not bool}
+    if value is None or not all(type(word) is str and _LABEL.fullmatch(word) for word in words):
+        return None
+    listed = (leaf for leaf in islice(_leaves(shapes), MAX_SCHEMA_LEAVES) if type(leaf) is str)
+    return json.dumps(value) if words.issubset(listed) else None
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """Keys too, and an enum's values. It does not end on a cycle, so take no more of a schema than is needed."""
+    queue = [value]
+    for item in queue:
+        if type(item) in (dict, list, tuple):
+            queue += [*item, *item.values()] if type(item) is dict else item
+            yield None
+        else:
+            yield item._value_ if isinstance(item, Enum) else item
 
 
 def _canonical(text: str) -> str:

@@ -61,10 +61,16 @@ def test_a_printed_rule_once_pasted_answers_in_place_of_the_model(folder, store_
     assert audit(traces) == []
     after, traces, asked = run(stepwise.wrap(builder.compile()), *numbered(4), "a far longer ticket than any before")
     assert after[:4] == before[:4]
-    # Without stored content, the first call fetches the answer's text. The long ticket is outside the condition.
-    assert asked.count("a") == (1 if store_content else 2)
+    assert """answer = '{"fine": true}'""" in finding.fix
+    assert asked.count("a") == 1, "the long ticket is outside the condition"
     assert asked.count("b") == 5
     assert summarise(traces[3]).serving.ruled_calls == {"step1": 1}
+
+
+def test_an_answer_known_by_its_digest_is_learnt_from_the_first_call_that_gives_it():
+    graph = ruled(row(decide("a")), {"step": "step1", "answer_digest": Answer(FINE["answer"]).digest})
+    results, _, asked = run(graph, "unusual", "usual", "unusual")
+    assert ([result["a"] for result in results], len(asked)) == ([False, True, True], 2)
 
 
 @pytest.mark.parametrize("form", MODELS)

@@ -167,15 +167,15 @@ def _finding(case: Case, step: str, group: list[_Call], condition: dict[str, Any
 
 
 def _answer(case: Case, group: list[_Call]) -> Answer | None:
-    """From stored content, or else a usual word or a step's name whose digest fits."""
+    """From stored content or the outline, or else a usual word or a step's name whose digest fits."""
     outline, secrets = group[0].outline, environment_secrets()
     stored = [words[1] for call in group if (words := call.seen.words) and words[1]][:1]
     names = (path.rpartition("/")[2] for path in case.studies[-1].trace.drawn)
     texts = (
         form + end for word in (*USUAL, *names) for form in (word, word.upper(), word.title()) for end in ("", ".")
     )
-    bare = Answer("", tuple((name, "{}") for name in outline.called or ()))
-    for answer in (*stored, bare, *map(Answer, texts)):
+    calls = tuple((name, outline.choice or "{}") for name in outline.called or ())
+    for answer in (*stored, Answer("" if calls else outline.choice or "", calls), *map(Answer, texts)):
         whole = " ".join([answer.text, *(arguments for _, arguments in answer.calls)])
         if answer.digest == outline.answer and MASK not in scrub_text(whole, secrets):
             return answer

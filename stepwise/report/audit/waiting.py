@@ -67,7 +67,7 @@ def _went_alone(case: Case, call: Seen) -> bool:
 
 
 def nobody_waits(case: Case) -> Iterator[Finding]:
-    inline = (call for call in case.asked if call.study.trace.latency == "interactive")
+    inline = (call for call in case.asked if call.study.trace.latency == "interactive" and call.place.step.span.id)
     ended = [call for call in inline if call.study.trace.status == "ok"]
     unread = {
         call for study, calls in grouped(ended, lambda call: call.study).items() for call in _unread(study, calls)
@@ -89,7 +89,7 @@ def nobody_waits(case: Case) -> Iterator[Finding]:
             fix="Unless its side effect must come before the reply, hand it to stepwise.submit as a background job.",
             step=call.place.path,
             site=call.site,
-            saving_ms=case.removed(calls)[0],
+            saving_ms=case.removed(Seen(each.study, each.study.places[each.place.step.span.id]) for each in calls)[0],
         )
 
 
