@@ -46,7 +46,7 @@ class Request:
     is_async: bool = False
     transparent: bool = False  # it is the user's code, and the calls inside it are calls in their own right
     host: str | None = None
-    pooled: bool = False  # an early call that is expected to wait in a pool
+    pooled: bool = False  # an early call that may wait for long, in a pool or for a cheaper time
     provider: str | None = None
     tokens: int = 0  # a rough count of what it sends, for the budget on waste
     holds: Any = None  # the objects whose identity is part of the key

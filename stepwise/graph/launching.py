@@ -23,7 +23,7 @@ from stepwise.graph.relays import relay_for
 from stepwise.graph.warming import Warming
 from stepwise.libraries import patching
 from stepwise.plan.ahead import chain_lengths
-from stepwise.pooling.reach import gathers
+from stepwise.pooling.reach import delays, gathers
 from stepwise.scout.findings import Foreseen
 from stepwise.trace.model import Decision
 
@@ -78,13 +78,14 @@ class Launcher:
         allowed = settings.mode == self.settings.mode and (
             settings.speculate or not outlook.guessing or settings.mode == "observe"
         )
-        request.pooled = gathers(settings, call.scope, request.kind, request.name, request.host)
+        gathered = _gathered(call)
+        request.pooled = gathered or delays(settings, call.scope)
         # A sync call may be waiting for a thread that another call of its pool holds.
-        return switch and usable and allowed and (call.behind or (request.pooled and not request.is_async))
+        return switch and usable and allowed and (call.behind or (gathered and not request.is_async))
 
     def _room(self, call: Foreseen) -> int:
         pooled = call.request.pooled
-        most = POOLED_ROOM if pooled else call.settings.max_calls_per_host
+        most = POOLED_ROOM if pooled and _gathered(call) else call.settings.max_calls_per_host
         return hosts.host(call.request.host, pooled=pooled).room(most)
 
     def _within_limits(self, call: Foreseen, outlook: Outlook) -> bool:
@@ -135,6 +136,10 @@ class Early:
 
     def queued(self, ms: float) -> None:
         """Nothing waits for an early call yet."""
+
+
+def _gathered(call: Foreseen) -> bool:
+    return gathers(call.settings, call.scope, call.request.kind, call.request.name, call.request.host)
 
 
 def _kept_for_real_run(outlook: Outlook) -> int:

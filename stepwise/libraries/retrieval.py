@@ -26,6 +26,7 @@ from stepwise.scout.kinds import is_instance, name_of, unknown_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.source import is_framework
 from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Own, Pending, Unknown
+from stepwise.trace.model import Span
 
 STORES = (
     "langchain_core.InMemoryVectorStore",
@@ -137,7 +138,11 @@ def _embedding(model: Any) -> tuple[Request, Any]:
     identity = _embedder(model)
     name = getattr(model, "model", None) if identity else None
     host = clients.endpoint_of(model) if identity else None
-    return Request("embedding", name or type(model).__name__, shared=True, host=host), identity
+    return Request("embedding", name or type(model).__name__, shared=True, host=host, measure=_count), identity
+
+
+def _count(span: Span, vectors: Any) -> None:
+    span.input_tokens = span.served.embedded_tokens if span.served else None
 
 
 def _search(store: Any) -> tuple[Request, Any]:

@@ -24,6 +24,7 @@ from stepwise.pooling.reach import embeds, holds
 from stepwise.pooling.sizes import Size
 from stepwise.pooling.turnstile import Turnstile
 from stepwise.serving.dispatch import Destination
+from stepwise.serving.routing.call import Call
 from stepwise.serving.threads import shared
 from stepwise.settings import Settings
 
@@ -36,6 +37,8 @@ class Dispatch:
     async def answer(self) -> Response:
         settings, ask, line = self._settings, self._ask, self._line
         found = policy.batchable(settings, ask)
+        if isinstance(found, Batchable) and not self._fits(found.destination):
+            found = "the first endpoint of its route cannot take it"
         item = found if isinstance(found, Batchable) else None
         if not item and found != policy.NO_BATCH_API:
             line.decide("pool.direct", False, f"The call went in no batch, since {found}.")
@@ -52,9 +55,18 @@ class Dispatch:
         if embeds(ask.request.url) and (inputs := Inputs.of(ask.body)):
             return await embed(settings, ask, inputs, line, partial(self._inner.handle, line=line))
         flex = policy.on_flex(settings, ask)
+        flex = flex if flex and self._fits(flex) else None
         if start := policy.off_peak_at(ask, needs=ask.pool.flex_needs if flex else "0s"):
             await self._hold(start)
         return await self._send(flex)
+
+    def _fits(self, destination: Destination) -> bool:
+        """Otherwise routing finds it another endpoint, or refuses it by name."""
+        call = Call(self._settings, self._ask.request, destination.form, destination.asked, self._line)
+        endpoint = destination.target.endpoint
+        lacks = any(getattr(endpoint, name) is False and call.uses(name) for name in ("tools", "schemas", "images"))
+        too_long = endpoint.context and call.prompt_tokens >= endpoint.context
+        return not (destination.target.name and (lacks or too_long))
 
     async def _hold(self, until: float) -> None:
         ask, line = self._ask, self._line
@@ -71,13 +83,9 @@ class Dispatch:
         async def send() -> Response:
             if flex and (response := await through_flex(ask, flex, line)):
                 return response
-            held_ms = line.served.held_ms
-            line.served.held_ms = None  # the layers below give their own wait
-            try:
-                return await self._inner.handle(ask.request, line)
-            finally:
-                if held_ms:
-                    marks.held(line, held_ms / 1000)
+            sent, response = time.time(), await self._inner.handle(ask.request, line)
+            marks.answered(line, sent)
+            return response
 
         if not line.ahead:
             return await send()

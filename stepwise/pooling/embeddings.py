@@ -7,6 +7,7 @@ its caller wrote, and gets the server's own error.
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -27,6 +28,7 @@ from stepwise.settings import Settings
 Send = Callable[[Request], Awaitable[Response]]
 _ABOUT_CONTENT = (400, 413, 422, 500)  # llama-server answers 500 to a text that is too long
 _OF_THE_WHOLE = ("content-encoding", "content-length", "transfer-encoding", "set-cookie")
+_TOKENS = re.compile(rb'"prompt_(?:tokens|eval_count)":\s*(\d{1,12})')
 _failures: Failures[int] = Failures()
 
 
@@ -61,7 +63,16 @@ async def embed(settings: Settings, ask: Ask, inputs: Inputs, line: Line, send: 
             if response.status in _ABOUT_CONTENT:
                 _failures.note(line, request, response.status)
             marks.pooled(line, calls=len(turn.seats), limit=room(turn.seats, most), held_s=turn.sent - seat.since)
-            return response
+            marks.answered(line, turn.sent)
+            return await _counted(response, line)
+
+
+async def _counted(response: Response, line: Line) -> Response:
+    """LangChain's embedding classes drop the count of tokens, without which a call has no price."""
+    data = await read_all(response.body)
+    if tokens := _TOKENS.search(data):
+        line.served.embedded_tokens = (line.served.embedded_tokens or 0) + int(tokens[1])
+    return replace(response, body=Fixed(data))
 
 
 def _pools() -> Pools[_Call, _Turn]:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import time
+
 from stepwise.calls.relay import Line
 from stepwise.pooling.policy import Batchable
 from stepwise.serving.dispatch import Destination
 
 
 def held(line: Line, held_s: float) -> None:
-    line.served.held_ms = (line.served.held_ms or 0) + held_s * 1000
+    line.served.hold(held_s * 1000)
+
+
+def answered(line: Line, sent: float) -> None:
+    """Only the time since the request was sent can have been the network's."""
+    line.served.headers_ms = line.served.headers_ms or (time.time() - sent) * 1000
 
 
 def pooled(line: Line, *, calls: int, limit: int, held_s: float, item: Batchable | None = None) -> None:

@@ -143,8 +143,6 @@ def _not_for_less(ask: Ask, found: Destination, needs: str) -> str | None:
         return f"its deadline leaves less than {needs} for one"
     if ask.request.headers.get("x-stainless-retry-count", "0") != "0":
         return "its client is trying it again"
-    if ask.scope.pin:
-        return "a batch cannot be held to one model version"
     if ask.own_way and not found.target.name:
         return "its client has a proxy or socket of its own"
     if acting := acts(body):

@@ -26,20 +26,23 @@ def has_batches(endpoint: Endpoint, url: str) -> bool:
 
 
 def gathers(settings: Settings, scope: Scope, kind: str, name: str, host: str | None) -> bool:
-    """Whether such a call, by its span's kind and name, is likely to wait in a pool or on the flex tier."""
+    """Whether such a call, by its span's kind and name, is likely to wait in a pool to be sent with others."""
     if not holds(settings, scope):
         return False
     if kind in ("embedding", "retrieval"):  # a search has a host if it embeds its query there
         return host is not None
-    if kind != "model" or scope.latency == "interactive":
+    pool, within_s = settings.pool_of(scope), settings.within_s(scope)
+    if kind != "model" or scope.latency == "interactive" or scope.pin or not pool.batch:
         return False
-    pool = settings.pool_of(scope)
-    room_s = times.cancel_at(settings.within_s(scope), settings.within_s(scope))
-    batch, flex = pool.batch and room_s >= seconds(pool.batch_needs), room_s >= seconds(pool.flex_needs)
-    places = [] if scope.pin else _places(settings, scope, name, host)
-    return bool(pool.off_peak) or any(
-        (batch and has_batches(endpoint, url)) or (flex and endpoint.flex) for endpoint, url in places
-    )
+    in_time = times.cancel_at(within_s, within_s) >= seconds(pool.batch_needs)
+    return in_time and any(has_batches(*place) for place in _places(settings, scope, name, host))
+
+
+def delays(settings: Settings, scope: Scope) -> bool:
+    """Whether a call that is in no pool may still take very long, for an off-peak period or on the flex tier."""
+    if scope.latency == "interactive" or not holds(settings, scope):
+        return False
+    return bool(settings.pool_of(scope).off_peak) or any(each.flex for each in settings.endpoints.values())
 
 
 def _places(settings: Settings, scope: Scope, model: str, host: str | None) -> list[tuple[Endpoint, str]]:

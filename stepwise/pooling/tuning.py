@@ -22,7 +22,6 @@ from stepwise.pooling.costs import sent
 from stepwise.pooling.reach import gathers
 from stepwise.pooling.sizes import Size
 from stepwise.scopes import Latency, Scope, seconds
-from stepwise.sections.pools import Pool
 from stepwise.serving.prompts import BYTES_PER_TOKEN
 from stepwise.settings import Settings
 from stepwise.trace.model import Trace
@@ -33,7 +32,7 @@ WINDOWS: dict[Latency, tuple[str, ...]] = {
     "near_real_time": ("50ms", "100ms", "200ms", "500ms", "1s", "2s", "5s", "10s", "30s"),
     "background": ("100ms", "500ms", "1s", "2s", "5s", "10s", "30s", "1m", "5m", "15m", "1h"),
 }
-LEVEL = 0.95  # of the most requests that any window saves
+LEVEL = 0.99  # of the most requests that any window saves
 
 
 class Call(NamedTuple):
@@ -72,10 +71,8 @@ class Sweep:
 
 def workload(traces: Iterable[Trace], settings: Settings, latency: Latency, within_s: float | None) -> list[Run]:
     """The calls that pools would hold if every run were of this class."""
-    pool = settings.pool_of(Scope(latency)).model_copy(update={"off_peak": None})
-    endpoints = {name: each.model_copy(update={"flex": False}) for name, each in settings.endpoints.items()}
-    pools: dict[Latency, Pool] = {latency: pool}  # neither of those has a window
-    settings = settings.model_copy(update={"pools": pools, "endpoints": endpoints, "pooling": True, "mode": "on"})
+    pools = settings.pools | {latency: settings.pool_of(Scope(latency))}
+    settings = settings.model_copy(update={"pools": pools, "pooling": True, "mode": "on"})
     held = cache(lambda *call: gathers(settings, *call))
     most = {batched: policy.limits(settings, Scope(latency), batched=batched) for batched in (False, True)}
     runs = []

@@ -28,6 +28,7 @@ class Served:
     degraded: str | None = None  # the rung of the ladder that answered: "model", "cache" or "wait"
     pooled: int | None = None  # the calls in its pool, itself included
     pool_limit: int | None = None  # the calls that the pool could have held
+    embedded_tokens: int | None = None  # of a pooled embedding call
     tier: str | None = None  # "batch" or "flex", which cost half
     watts: float | None = None  # the mean power of this machine's GPUs during a call to a model on it
     rule: str | None = None  # the rule that answered in place of the model

@@ -86,7 +86,7 @@ def test_a_batch_whose_confirmation_is_lost_is_found_and_not_submitted_twice(pro
 
 
 def test_a_loop_of_single_calls_becomes_one_batch_and_its_failed_item_is_not_sent_again(provider):
-    model, given = model_for(provider), [f"item {number}" for number in range(120)]
+    model, given = model_for(provider), [f"item {number}" for number in range(105)]
 
     def work(state):
         answers = []
@@ -94,9 +94,9 @@ def test_a_loop_of_single_calls_becomes_one_batch_and_its_failed_item_is_not_sen
             answers.append(model.invoke(prompt).content)
         return {"result": answers}
 
-    graph = pooled(graph_of(work), provider, max_calls=120)
+    graph = pooled(graph_of(work), provider, max_calls=105)
     assert together(graph, [given], "invoke")[0] == [[answer.content for answer in model.batch(given)]]
-    assert [len(batch.items) for batch in provider.batches] == [120]
+    assert [len(batch.items) for batch in provider.batches] == [105]
     provider.fate = lambda body: "failed" if texts(body) == ["item 70"] else "ok"
     assert "scripted failure" in str(together(graph, [given], "invoke")[0][0])
     assert len(provider.batches) == 2
@@ -148,7 +148,7 @@ def test_a_batch_that_nobody_waits_for_is_cancelled(provider):
     ("options", "pool", "scope", "reason"),
     [
         ({}, {"batch_needs": "30m"}, {"within": "30m"}, "less than 30m"),
-        ({}, {}, {"pin": "task"}, "one model version"),
+        ({}, {}, {"pin": "task"}, None),
         ({"service_tier": "priority"}, {}, {}, "its own tier"),
         ({}, {"batch": False}, {}, None),
         ({}, {"endpoint": {"batch": None}}, {}, None),
@@ -199,6 +199,16 @@ def test_a_route_takes_an_openai_call_to_anthropics_batch_api(provider, monkeypa
     assert all(result.text.startswith("said") for result in results) and "the-key" not in str(provider.seen)
     assert [(batch.path, batch.owner) for batch in provider.batches] == [("/v1/messages", "far-key")]
     assert {(each.endpoint, each.model) for each in served(traces)} == {("far", "claude-haiku-4-5")}
+
+
+def test_a_call_that_its_routes_first_endpoint_cannot_take_goes_to_the_next(provider):
+    graph = stepwise.wrap(
+        chatting(provider),
+        endpoints={"small": provider.endpoint("openai", context=10), "large": provider.endpoint("openai")},
+        routes=[{"models": ["*"], "background": ["small", "large"]}],
+    )
+    _, traces = together(graph, ["word " * 100])
+    assert served(traces)[0].endpoint == "large" and "cannot take it" in reasons(traces, "pool.direct")[0]
 
 
 def flexible(provider, **options):

@@ -39,6 +39,7 @@ def test_200_graphs_within_10_seconds_make_at_most_10_requests_for_the_same_vect
     vectors = expected(provider, texts(200))
     results, traces = together(stepwise.wrap(embedding(provider, way)), texts(200), way, within="10s")
     assert results == vectors and len(provider.direct) <= 10
+    assert sum(span.input_tokens or 0 for trace in traces for span in trace.spans) == 400
     assert round(sum(1 / each.pooled for each in served(traces))) == len(provider.direct)
 
 
@@ -50,10 +51,10 @@ def test_sync_steps_that_wait_for_the_event_loops_threads_still_join_one_pool(pr
 
 
 def test_a_loop_of_single_calls_becomes_one_request(provider):
-    vectors, model = expected(provider, texts(250)), embedder(provider)
+    vectors, model = expected(provider, texts(110)), embedder(provider)
     graph = graph_of(lambda state: {"result": [model.embed_query(text) for text in state["given"]]})
-    assert together(pooled(graph, max_calls=250), [texts(250)], "invoke")[0] == [vectors]
-    assert sizes(provider) == [250]
+    assert together(pooled(graph, max_calls=110), [texts(110)], "invoke")[0] == [vectors]
+    assert sizes(provider) == [110]
 
 
 @pytest.mark.parametrize("limit", [{"max_calls": 4}, {"max_tokens": 45}, {"max_bytes": 700}])

@@ -145,6 +145,10 @@ class Handler(BaseHTTPRequestHandler):
         self.server.before_direct(self.body)
         return embeddings(self.body) if path == "/v1/embeddings" else self.server.answer(path, self.body)
 
+    def ollama(self):
+        self.server.direct.append(self.body)
+        return {"model": self.body["model"], "embeddings": list(map(vector, self.body["input"]))}
+
     def add(self, path, pairs, most):
         items = dict(pairs)
         need(0 < len(pairs) == len(items) <= most, "a batch needs a fitting number of requests, with distinct ids")
@@ -282,6 +286,7 @@ class Handler(BaseHTTPRequestHandler):
 
 ROUTES = {
     r"POST (/v1/(?:chat/completions|responses|messages|embeddings))": "direct",
+    r"POST /api/embed": "ollama",
     r"POST /v1/files": "upload",
     r"GET /v1/files/([\w-]+)/content": "content",
     r"DELETE /v1/files/([\w-]+)": "delete_file",

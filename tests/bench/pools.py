@@ -1,0 +1,78 @@
+"""Pools: requests and cost before and after, against the stand-in provider.
+
+uv run python -m tests.bench.pools            about a minute
+uv run python -m tests.bench.pools --llama    throughput on a real llama-server, one call at a time and pooled
+"""
+
+import os
+import sys
+import tempfile
+import time
+
+import stepwise
+from stepwise import settings
+from stepwise.pooling.costs import costs
+from tests.pooling.running import asking, embedder, graph_of, model_for, pooled, together
+from tests.support.batches import BatchServer
+
+
+def embeddings(provider):
+    model, texts = embedder(provider), [f"text {number}" for number in range(200)]
+    vectors = model.embed_documents(texts)
+    graphs = {
+        "async steps": (asking(None, model.aembed_query, "ainvoke"), "ainvoke"),
+        "threads": (graph_of(lambda state: {"result": model.embed_query(state["given"])}), "invoke"),
+        "sync steps on a loop": (graph_of(lambda state: {"result": model.embed_query(state["given"])}), "ainvoke"),
+    }
+    for name, (graph, way) in graphs.items():
+        provider.direct.clear()
+        began = time.perf_counter()
+        same = together(stepwise.wrap(graph), texts, way, within="10s")[0] == vectors
+        took = f"{time.perf_counter() - began:.1f} s (at most 10)"
+        print(f"200 embeddings, {name}: {len(provider.direct)} requests (at most 10) in {took}; same vectors: {same}")
+
+
+def loop(provider, form):
+    model = model_for(provider, form)
+    graph = graph_of(lambda state: {"result": [model.invoke(f"Summarise {n}").content for n in state["given"]]})
+    _, traces = together(pooled(graph, provider, form, window="10s"), [list(range(500))], "invoke")
+    total = costs(traces, settings.load())[0]
+    usd = total.usd_per_1000_calls
+    print(
+        f"A loop of 500 calls, {form}: {total.requests.after} batch (1); "
+        f"${usd.before:.4f} to ${usd.after:.4f} for 1,000 ({usd.after / usd.before:.0%}; 50%)"
+    )
+
+
+def llama():
+    from tests.serving import models
+    from tests.serving.llama import Llama
+
+    server = Llama(models.make(), ["-np", "4", "-c", "4096"], common=())
+    model = server.client(max_tokens=32, extra_body={"ignore_eos": True})
+    graph = graph_of(lambda state: {"result": [model.invoke(f"Story {n}").content for n in range(12)]})
+    endpoints = {"near": server.declared["endpoints"]["near"] | {"reserve": 0}}
+    try:
+        model.invoke("Warm up")
+        for name, each in (("one at a time", graph), ("four slots filled", stepwise.wrap(graph, endpoints=endpoints))):
+            began = time.perf_counter()
+            assert len(together(each, [None], "invoke")[0][0]) == 12
+            print(f"{name}: {12 * 32 / (time.perf_counter() - began):.0f} tokens a second")
+    finally:
+        server.stop()
+
+
+def main():
+    if "--llama" in sys.argv:
+        return llama()
+    provider = BatchServer()
+    embeddings(provider)
+    for form in ("chat", "messages"):
+        loop(provider, form)
+    assert not provider.complaints
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as home:
+        os.environ |= {"STEPWISE_HOME": home, "STEPWISE_STORE_TRACES": "false"}
+        main()
