@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 from functools import partial
 
 import pytest
@@ -26,6 +27,9 @@ os.environ |= {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "LANGSMITH_TRACING": "false",
 }
+
+# A shell's `&` has Ctrl-C ignored, and the servers that tests stop with it would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
