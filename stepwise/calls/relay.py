@@ -84,6 +84,8 @@ class Line(ABC):
     async def wait(self, future: Future[T]) -> T:
         """The result of work on another thread, which is cancelled if the caller gives up."""
         try:
+            if self._blocking and self.scope.latency != "interactive":
+                return self.task.sit_out(future)
             return future.result() if self._blocking else await asyncio.wrap_future(future)
         finally:
             future.cancel()

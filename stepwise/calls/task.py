@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -14,6 +19,8 @@ class Task:
     began: float = field(default_factory=time.time)
     thread: str | None = None  # a digest of the checkpointer's thread id
     ended: bool = False
+    interrupted: bool = False
+    _waits: set[Future[Any]] = field(default_factory=set)
     _endings: list[Callable[[], object]] = field(default_factory=list)
 
     def at_end(self, action: Callable[[], object]) -> None:
@@ -21,6 +28,25 @@ class Task:
         self._endings.append(action)
         if self.ended:
             action()
+
+    def sit_out(self, future: Future[T]) -> T:
+        """Block for what may take hours. LangGraph waits for a step's thread, so Ctrl-C must be able to free it."""
+        self._waits.add(future)
+        try:
+            if self.interrupted:
+                future.cancel()
+            return future.result()
+        except CancelledError:
+            if self.interrupted:
+                raise asyncio.CancelledError from None  # no `Exception`, which an SDK would retry
+            raise
+        finally:
+            self._waits.discard(future)
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        for future in self._waits.copy():
+            future.cancel()
 
     def end(self) -> None:
         self.ended = True

@@ -84,6 +84,8 @@ async def _leave(io: Sync, original: Callable[[], Any], loop: Any, error: BaseEx
     if level is None:
         return await io.call(original)
     level.stop()
+    if level.parent is None and isinstance(error, KeyboardInterrupt | SystemExit | asyncio.CancelledError):
+        level.run.task.interrupt()
     try:
         return await io.call(original)  # it waits for the tasks that are still running
     finally:

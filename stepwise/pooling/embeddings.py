@@ -53,9 +53,9 @@ async def embed(settings: Settings, ask: Ask, inputs: Inputs, line: Line, send: 
     request, most = ask.request, policy.limits(settings, ask.scope, batched=False)
     if _failures.take(line, request):
         return await send(request)
-    key = request.url, tuple(identifying(request.headers).items()), line.setup, inputs.shape, ask.terms, ask.within_s
+    key = request.url, tuple(identifying(request.headers).items()), line.setup, request.timeout_s, inputs.shape
     seat: _Seat = Seat(_Call(inputs, line), inputs.size(request.body))
-    shared(_pools).join(key, seat, most, policy.goes_at(settings, ask, batched=False))
+    shared(_pools).join((key, ask.terms, ask.within_s), seat, most, policy.goes_at(settings, ask, batched=False))
     while True:
         turn = await _turn(seat, line)
         response = turn.response or await (_lead(seat, turn, request, send) if turn.seats[1:] else send(request))

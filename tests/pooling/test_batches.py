@@ -129,13 +129,17 @@ def test_a_cancellation_that_drags_on_is_not_waited_for(provider):
     assert results[0].text and prompts(provider.direct) == ["a"]
 
 
-def test_a_batch_that_nobody_waits_for_is_cancelled(provider):
-    provider.hold, graph = True, pooled(chatting(provider), provider, max_calls=2, poll="1h")
+@pytest.mark.parametrize("steps", ["ainvoke", "invoke"])
+def test_a_batch_that_nobody_waits_for_is_cancelled_even_if_its_steps_hold_threads(provider, steps):
+    graph = chatting(provider, way=steps, max_retries=2)
+    provider.hold, graph = True, pooled(graph, provider, max_calls=2, poll="1h", settings={"call_ahead": False})
 
     async def main():
         runs = asyncio.gather(*(graph.ainvoke({"given": text}) for text in "ab"))
         await asyncio.to_thread(until, lambda: provider.batches)
         runs.cancel()
+        await asyncio.wait([runs])
+        assert isinstance(runs.exception(), asyncio.CancelledError)
 
     with stepwise.scope(latency="background"):
         on_loop(main())
