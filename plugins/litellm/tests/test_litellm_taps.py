@@ -59,10 +59,10 @@ def test_a_stream_is_timed_to_its_end(same, way):
     options = OPENAI | {"messages": chat("a"), "stream": True, "stream_options": {"include_usage": True}}
 
     def plain(state):
-        return {"a": [chunk.choices[0].delta.content for chunk in completion(**options)]}
+        return {"a": [each.delta.content for chunk in completion(**options) for each in chunk.choices]}
 
     async def awaiting(state):
-        return {"a": [chunk.choices[0].delta.content async for chunk in await litellm.acompletion(**options)]}
+        return {"a": [each.delta.content async for chunk in await litellm.acompletion(**options) for each in chunk.choices]}
 
     seen = same(row(plain if way == "invoke" else awaiting), linger="a:end")
     (span,) = seen.spans("model")

@@ -71,7 +71,7 @@ def test_its_other_tools_are_writes(trusted):
 def test_the_hint_of_a_server_that_is_not_trusted_is_ignored(untrusted):
     search = untrusted["search"]
     graph = row(say("a"), using(search, "b", query="b"), using(search, "c", query="b"))
-    compare("ainvoke", graph, apart="a b b", declined="effect")
+    compare("ainvoke", graph, apart="a b b")
 
 
 def test_an_agents_tool_starts_while_the_model_still_streams(trusted):

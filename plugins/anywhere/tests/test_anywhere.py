@@ -1,0 +1,288 @@
+"""Real agents of both frameworks, and a plain function, against a stand-in model that follows a script."""
+
+import asyncio
+import json
+
+import agents
+import openai
+import pydantic_ai
+import pytest
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_core import SchemaValidator, core_schema
+from stepwise_anywhere import wrap
+
+import stepwise
+from stepwise.extend import listen
+from tests.serving.calling import routed, text
+from tests.support import providers
+from tests.support.answers import USAGE
+from tests.support.server import URL, server
+from tests.support.steps import row, search, write
+from tests.support.watching import GIVEN, on_loop
+
+agents.set_trace_processors([])  # it would send its traces to OpenAI
+
+
+@pytest.fixture(autouse=True)
+def script(monkeypatch):
+    """The prompt "do a b" makes the model call the tool a, then b, and then answer."""
+
+    def tool_calls(body):
+        prompt = next(message["content"] for message in body["messages"] if message["role"] == "user")
+        turn = sum(message["role"] == "tool" for message in body["messages"])
+        function = {"name": (prompt.split()[turn + 1 :] or [None])[0], "arguments": '{"query": "tides"}'}
+        return [{"index": 0, "id": f"call_{turn}", "type": "function", "function": function}] * bool(function["name"])
+
+    monkeypatch.setattr(providers, "tool_calls", tool_calls)
+
+
+@stepwise.read_only
+def look(query: str) -> list[str]:
+    return search(query)
+
+
+def note(query: str) -> str:
+    write("note")
+    return "stored"
+
+
+def client(url):
+    return openai.AsyncOpenAI(base_url=url, api_key="the-callers-key", max_retries=0)
+
+
+class Pydantic:
+    def agent(self, tools=(), url=f"{URL}/v1", **more):
+        model = OpenAIChatModel("gpt-test", provider=OpenAIProvider(openai_client=client(url)))
+        return pydantic_ai.Agent(model, tools=tools, **{"name": "helper"} | more)
+
+    async def run(self, agent, prompt, own=None):
+        return (await agent.run(prompt, deps=own)).output
+
+    async def stream(self, agent, prompt):
+        async with agent.run_stream(prompt) as result:
+            return await result.get_output()
+
+    def run_sync(self, agent, prompt):
+        return agent.run_sync(prompt).output
+
+    def context_tools(self):
+        @stepwise.read_only
+        def own(context: pydantic_ai.RunContext[str], query: str) -> list[str]:
+            return search(f"{query} {context.deps}")
+
+        @stepwise.read_only
+        async def nosy(context: pydantic_ai.RunContext[str], query: str) -> list[str]:
+            return [*search(query), context.tool_call_id]
+
+        return [own, nosy]
+
+
+class OpenAI:
+    def agent(self, tools=(), url=f"{URL}/v1", **more):
+        model = agents.OpenAIChatCompletionsModel("gpt-test", client(url))
+        return agents.Agent(model=model, tools=[*map(agents.function_tool, tools)], **{"name": "helper"} | more)
+
+    async def run(self, agent, prompt, own=None):
+        return (await agents.Runner.run(agent, prompt, context=own)).final_output
+
+    async def stream(self, agent, prompt):
+        result = agents.Runner.run_streamed(agent, prompt)
+        async for _ in result.stream_events():
+            pass
+        return result.final_output
+
+    def run_sync(self, agent, prompt):
+        return agents.Runner.run_sync(agent, prompt).final_output
+
+    def context_tools(self):
+        @stepwise.read_only
+        def own(context: agents.RunContextWrapper[str], query: str) -> list[str]:
+            return search(f"{query} {context.context}")
+
+        @stepwise.read_only
+        async def nosy(context: agents.RunContextWrapper[str], query: str) -> list[str]:
+            return [*search(query), str(context.usage.requests)]
+
+        return [own, nosy]
+
+
+@pytest.fixture(params=[Pydantic(), OpenAI()], ids=["pydantic-ai", "openai-agents"])
+def framework(request):
+    return request.param
+
+
+def both(make, run, **options):
+    """The reads and writes of a wrapped run, and its trace. It must ask and answer as a plain run does."""
+    outcomes = []
+    for agent in (make(), wrap(make(), **options)):
+        traffic = server.expect()
+        with listen() as traces:
+            answer = run(agent)
+            answer = on_loop(answer) if asyncio.iscoroutine(answer) else answer
+        outcomes.append((answer, traffic.keys("model"), traffic.notes))
+    assert outcomes[0] == outcomes[1]
+    (trace,) = traces
+    return [request.label for request in traffic.log if request.kind != "model"], trace
+
+
+@pytest.mark.parametrize("way", ["run", "stream", "run_sync"])
+def test_a_run_is_traced_and_its_reads_are_merged_until_a_write(framework, way):
+    def run(agent):
+        return getattr(framework, way)(agent, "do look look note look")
+
+    made, trace = both(lambda: framework.agent([look, note]), run)
+    assert made == ["tides", "note", "tides"]
+    assert (trace.graph, trace.status) == ("helper", "ok")
+    tools = [(span.name, span.how) for span in trace.spans if span.kind == "tool"]
+    assert tools == [("look", "direct"), ("look", "merged"), ("note", "direct"), ("look", "direct")]
+    assert [span.input_tokens for span in trace.spans if span.kind == "model"] == [USAGE["input"]] * 5
+
+
+def test_a_tool_is_a_side_effect_unless_it_is_declared(framework):
+    def find(query: str) -> list[str]:
+        return search(query)
+
+    setup = lambda: framework.agent([find]), lambda agent: framework.run(agent, "do find find")
+    assert both(*setup)[0] == ["tides", "tides"]
+    assert both(*setup, read_only=["find"])[0] == ["tides"]
+
+
+def test_a_tool_that_takes_the_context_is_merged_only_if_it_reads_just_the_users_object(framework):
+    def run(agent):
+        return framework.run(agent, "do own own nosy nosy", "acme")
+
+    _, trace = both(lambda: framework.agent(framework.context_tools()), run)
+    assert [span.how for span in trace.spans if span.kind == "tool"] == ["direct", "merged", "direct", "direct"]
+
+
+def test_other_code_of_the_users_stops_merging_and_is_named(framework):
+    def instruct(context, agent=None):
+        return "Be brief."
+
+    setup = lambda: framework.agent([look], instructions=instruct), lambda agent: framework.run(agent, "do look look")
+    made, trace = both(*setup)
+    (decision,) = trace.decisions
+    assert made == ["tides", "tides"] and "test_anywhere.py:" in decision.site
+    assert both(*setup, harmless=[json.loads(decision.fix.partition("=")[2][:-1])[0]])[0] == ["tides"]
+
+
+def test_a_failed_read_is_made_again():
+    @stepwise.read_only
+    def flaky(query: str) -> str:
+        raise ValueError(search(query))
+
+    framework = OpenAI()
+    made, _ = both(lambda: framework.agent([flaky]), lambda agent: framework.run(agent, "do flaky flaky"))
+    assert made == ["tides", "tides"]
+
+
+def test_a_handoff_stays_in_the_run_and_its_callback_is_found():
+    framework = OpenAI()
+
+    def make(**options):
+        return framework.agent([look], handoffs=[agents.handoff(framework.agent([look], name="other"), **options)])
+
+    def run(agent):
+        return framework.run(agent, "do look transfer_to_other look")
+
+    assert both(make, run)[0] == ["tides"]
+    assert both(lambda: make(on_handoff=lambda context: server.traffic.notes.append("unseen")), run)[0] == ["tides"] * 2
+
+
+def test_another_kind_of_toolset_is_traced_as_a_side_effect():
+    class Notes(AbstractToolset):
+        id = "notes"
+
+        async def get_tools(self, context):
+            definition, anything = pydantic_ai.ToolDefinition(name="store"), SchemaValidator(core_schema.any_schema())
+            return {"store": ToolsetTool(toolset=self, tool_def=definition, max_retries=0, args_validator=anything)}
+
+        async def call_tool(self, name, arguments, context, tool):
+            return server.traffic.notes.append("unseen")
+
+    framework = Pydantic()
+    made, trace = both(
+        lambda: framework.agent([look], toolsets=[Notes()]),
+        lambda agent: framework.run(agent, "do look store look"),
+        harmless=["Notes"],
+    )
+    assert made == ["tides", "tides"]
+    assert [span.name for span in trace.spans if span.kind == "tool"] == ["look", "store", "look"]
+
+
+def test_pydantic_ai_still_names_an_agent_after_its_variable():
+    async def iterate():
+        librarian = wrap(Pydantic().agent(name=None))
+        async with librarian.iter("hello") as run:
+            [node async for node in run]
+        return librarian.name
+
+    clerk = wrap(Pydantic().agent(name=None))
+    with listen() as traces:
+        assert clerk.run_stream_sync("hello").get_output().startswith("said")
+        assert (clerk.name, on_loop(iterate())) == ("clerk", "librarian")
+    assert [trace.status for trace in traces] == ["ok", "ok"]
+
+
+def test_an_error_passes_through_and_ends_the_run(framework):
+    with listen() as traces, pytest.raises((openai.BadRequestError, pydantic_ai.ModelHTTPError)):
+        on_loop(framework.run(wrap(framework.agent()), "broken"))
+    assert traces[0].status == "error"
+
+
+def test_an_agent_in_a_graphs_step_joins_its_run(framework):
+    agent = wrap(framework.agent([look]))
+
+    async def step(state):
+        return {"a": await framework.run(agent, "do look look")}
+
+    traffic = server.expect()
+    with listen() as traces:
+        on_loop(stepwise.wrap(row(step).compile()).ainvoke(GIVEN))
+    assert [span.name for trace in traces for span in trace.spans if span.kind == "step"] == ["step1", "helper"]
+    assert traffic.labels("read") == ["tides"]
+
+
+class Function:
+    def agent(self, url, instructions=""):
+        sdk = client(url)
+
+        async def helper(prompt):
+            messages = [{"role": "system", "content": instructions}, {"role": "user", "content": prompt}]
+            return (await sdk.chat.completions.create(model="gpt-test", messages=messages)).choices[0].message.content
+
+        return helper
+
+    def run(self, agent, prompt):
+        return agent(prompt)
+
+
+everywhere = pytest.mark.parametrize(
+    "framework", [Function(), Pydantic(), OpenAI()], ids=["function", "pydantic-ai", "openai-agents"]
+)
+
+
+@everywhere
+def test_calls_are_routed_and_a_recurring_prefix_is_reused(framework, strict):
+    original, other = strict(), strict()
+    agent = framework.agent(url=original.url, instructions=text("system", 1500))
+    agent = wrap(agent, **routed(kind="anthropic", url=other.url, model="served"))
+    assert [on_loop(framework.run(agent, f"Question{number}")) for number in range(6)] == ["said ok"] * 6
+    assert not original.seen and {body["model"] for body in other.bodies} == {"served"}
+    assert other.bill() < 0.5
+
+
+@everywhere
+def test_a_scope_holds(framework):
+    agent = wrap(framework.agent(url=f"{URL}/v1"), endpoints={"far": {"kind": "openai", "url": f"{URL}/v1"}})
+    traffic = server.expect()
+    with stepwise.scope(local_only=True), pytest.raises(stepwise.StepwiseError, match="local_only"):
+        on_loop(framework.run(agent, "hello"))
+    assert not traffic.log
+
+
+def test_what_is_neither_is_refused():
+    with pytest.raises(stepwise.StepwiseError, match=r"not a CompiledStateGraph\. Give a graph to stepwise\.wrap"):
+        wrap(row(print).compile())
