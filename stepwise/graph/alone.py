@@ -183,12 +183,6 @@ class _TappedStep(Step):
     def effects_before(self, until: Foreseen | None) -> Effect:
         return Effect.NONE if self.hook is None else Effect.WORLD
 
-    def serves_several(self, request: Request, call: Foreseen | None) -> bool:
-        """A plugin gives a tool's call a key only where it does."""
-        if request.transparent and self.hook is not None:
-            self._decline()
-        return request.kind != "function"
-
     def open(self, request: Request, parent: Span | None) -> Span:
         if request.kind == "model":
             _never_share()
@@ -200,9 +194,16 @@ class _TappedStep(Step):
 
     def arrive(self, request: Request, span: Span, here: Here) -> Made:
         assert self.span
-        if span.parent != self.span.id and not here.aside:  # inside a tool, whose own code nobody has read
-            self.run.table.count(Effect.WORLD)
-        return super().arrive(request, span, here)
+        run, made = self.run, Made(self, request, span, nested=here.aside)
+        # A plugin keys a tool's call only where one answer can serve several callers. Nobody has checked a function.
+        request.shared &= self.settings.merge and self.settings.mode == "on" and request.kind != "function"
+        if request.shared and request.kind == "tool" and self.hook is not None:
+            self._decline()
+        if not here.aside:  # inside a tool, nobody has read the code that led here
+            run.table.count(self.effects_before(None) if span.parent == self.span.id else Effect.WORLD)
+        made.entry, made.own = run.table.take(request, run.recorder.now(), None)
+        run.scouting.dependencies.made.append(made)
+        return made
 
     def _decline(self) -> None:
         named: Any = self.hook if hasattr(self.hook, "__qualname__") else type(self.hook)

@@ -197,7 +197,8 @@ class Step:
         request.shared &= self.settings.merge and self.settings.mode == "on"
         with run.table.lock:
             call = None if again else owner._foreseen(request)
-            request.shared &= again is not None or self.serves_several(request, call)
+            # The scout foresees a read-only call whole only where one answer can serve several callers.
+            request.shared &= not request.transparent or call is not None or again is not None
             owner.varies |= not (call or again) and owner._expects_a_varying_prompt()
             if not (again or here.aside):
                 owner._count(owner.effects_before(call))
@@ -224,10 +225,6 @@ class Step:
             owner._note_frames(made, here)
             made.reading = run.scouting.glance(owner.level, made)
         return made
-
-    def serves_several(self, request: Request, call: Foreseen | None) -> bool:
-        """The scout foresees a read-only call whole only where one answer can serve several callers."""
-        return not request.transparent or call is not None
 
     def _foreseen(self, request: Request) -> Foreseen | None:
         calls = (call for found in self.verdict or () for call in found.calls)

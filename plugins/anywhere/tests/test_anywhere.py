@@ -16,6 +16,7 @@ from stepwise_anywhere import wrap
 import stepwise
 from stepwise.extend import listen
 from tests.serving.calling import routed, text
+from tests.serving.llama import SPLIT
 from tests.support import providers
 from tests.support.answers import USAGE
 from tests.support.server import URL, server
@@ -272,6 +273,20 @@ def test_calls_are_routed_and_a_recurring_prefix_is_reused(framework, strict):
     assert [on_loop(framework.run(agent, f"Question{number}")) for number in range(6)] == ["said ok"] * 6
     assert not original.seen and {body["model"] for body in other.bodies} == {"served"}
     assert other.bill() < 0.5
+
+
+def test_llama_cpp_reads_a_prefix_once_for_agents_of_both_frameworks(llama):
+    local, shared = llama([*SPLIT, "-n", "4"]), text("prefix", 600)
+
+    async def ask(framework, question):
+        agent = wrap(framework.agent(url=local.url, instructions=shared), **local.declared)
+        await framework.run(agent, question)
+
+    async def ask_all():
+        await asyncio.gather(*(ask(framework, question) for framework in (Pydantic(), OpenAI()) for question in "ab"))
+
+    on_loop(ask_all())
+    assert 600 < local.evaluated() < 900
 
 
 @everywhere

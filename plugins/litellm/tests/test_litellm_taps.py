@@ -62,7 +62,9 @@ def test_a_stream_is_timed_to_its_end(same, way):
         return {"a": [each.delta.content for chunk in completion(**options) for each in chunk.choices]}
 
     async def awaiting(state):
-        return {"a": [each.delta.content async for chunk in await litellm.acompletion(**options) for each in chunk.choices]}
+        return {
+            "a": [each.delta.content async for chunk in await litellm.acompletion(**options) for each in chunk.choices]
+        }
 
     seen = same(row(plain if way == "invoke" else awaiting), linger="a:end")
     (span,) = seen.spans("model")

@@ -20,7 +20,11 @@ from tests.support.server import URL
 from tests.support.steps import llm, row, say
 from tests.support.watching import on_loop
 
-SERVER = {"transport": "stdio", "command": sys.executable, "args": [str(Path(__file__).with_name("notes_server.py")), URL]}
+SERVER = {
+    "transport": "stdio",
+    "command": sys.executable,
+    "args": [str(Path(__file__).with_name("notes_server.py")), URL],
+}
 
 
 def load(client=None, **options):
@@ -142,7 +146,11 @@ def test_the_clients_own_hooks_still_run_and_so_withdraw_the_trust(caplog):
 
 @pytest.mark.parametrize(
     ("options", "said"),
-    [({"trust": ["note"]}, "servers are: notes"), ({"keep_open": "notes"}, "takes a list"), ({"idle_s": 0}, "positive")],
+    [
+        ({"trust": ["note"]}, "servers are: notes"),
+        ({"keep_open": "notes"}, "takes a list"),
+        ({"idle_s": 0}, "positive"),
+    ],
 )
 def test_bad_options_are_named(options, said):
     with pytest.raises(StepwiseError, match=said):
