@@ -1,12 +1,15 @@
 """Plugins are found through real entry points, and one that fails costs the others nothing."""
 
+import ast
 import json
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
+import stepwise
 from stepwise import errors, extend, plugins
 from stepwise.plugins.registry import Registry
 
@@ -116,3 +119,15 @@ def test_what_plugins_may_import_is_fixed_and_light():
     ]  # fmt: skip
     assert all(getattr(extend, name) for name in extend.__all__)
     assert python("-c", "import sys, stepwise.extend; print('langgraph' in sys.modules)").stdout == "False\n"
+
+
+def test_our_own_plugins_import_only_what_is_public():
+    sources = list((Path(__file__).parents[2] / "plugins").glob("*/stepwise_*/*.py"))
+    public = {"stepwise", "stepwise.extend"} | {f"stepwise.{name}" for name in stepwise.__all__}
+    public |= {f"stepwise.extend.{name}" for name in extend.__all__}
+    assert sources
+    for source in sources:
+        for node in ast.walk(ast.parse(source.read_text())):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [prefix + each.name for each in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+            assert {name for name in names if name.partition(".")[0] == "stepwise"} <= public, source

@@ -25,7 +25,7 @@ def wrap(target: T, /, **options: Any) -> T:
     `options` are those of `stepwise.wrap`.
     """
     if inspect.isroutine(target):
-        return extend.wrap_function(target, **options)  # type: ignore[return-value]
+        return extend.wrap_function(target, **options)
     if not _AGENTS & {f"{cls.__module__}.{cls.__name__}" for cls in type(target).__mro__}:
         raise stepwise.StepwiseError(
             f"wrap() takes a function, or an Agent of Pydantic AI or the OpenAI Agents SDK, not a "

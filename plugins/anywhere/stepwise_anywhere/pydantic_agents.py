@@ -42,7 +42,7 @@ def install() -> None:
             self._infer_name(inspect.currentframe())
         return run(self, *args, **kwargs | {"infer_name": False})
 
-    Agent.iter = iterate  # type: ignore[method-assign]
+    Agent.iter = iterate
 
 
 def _function_tool(arguments: dict[str, Any]) -> Call | None:

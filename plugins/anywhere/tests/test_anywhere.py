@@ -20,7 +20,7 @@ from tests.serving.llama import SPLIT
 from tests.support import providers
 from tests.support.answers import USAGE
 from tests.support.server import URL, server
-from tests.support.steps import row, search, write
+from tests.support.steps import llm, row, search, write
 from tests.support.watching import GIVEN, on_loop
 
 agents.set_trace_processors([])  # it would send its traces to OpenAI
@@ -301,3 +301,23 @@ def test_a_scope_holds(framework):
 def test_what_is_neither_is_refused():
     with pytest.raises(stepwise.StepwiseError, match=r"not a CompiledStateGraph\. Give a graph to stepwise\.wrap"):
         wrap(row(print).compile())
+
+
+def test_the_manuals_example():
+    import stepwise_anywhere
+
+    model = Pydantic().agent().model
+
+    @stepwise_anywhere.wrap
+    def brief(topic):
+        return [llm.invoke(f"{side} {topic}").content for side in ("for", "against")]
+
+    @stepwise.read_only
+    def look(query: str) -> list[str]:
+        return search(query)
+
+    agent = stepwise_anywhere.wrap(pydantic_ai.Agent(model, tools=[look], name="helper"))
+    traffic = server.expect(together="for against")
+    brief("tides")
+    agent.run_sync("do look look")
+    assert traffic.meetings[0].met and traffic.labels("read") == ["tides"]

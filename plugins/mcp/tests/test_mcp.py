@@ -14,6 +14,7 @@ from langchain_mcp_adapters.client import MultiServerMCPClient
 from mcp import McpError
 from stepwise_mcp import get_tools
 
+import stepwise
 from stepwise import StepwiseError
 from tests.support.harness import compare
 from tests.support.server import URL
@@ -155,3 +156,15 @@ def test_the_clients_own_hooks_still_run_and_so_withdraw_the_trust(caplog):
 def test_bad_options_are_named(options, said):
     with pytest.raises(StepwiseError, match=said):
         load(**options)
+
+
+def test_the_manuals_example():
+    async def example(servers, model):
+        import stepwise_mcp
+
+        client = MultiServerMCPClient(servers)
+        tools = await stepwise_mcp.get_tools(client, trust=["notes"], keep_open=["notes"])
+        graph = stepwise.wrap(create_agent(model, tools))
+        return await graph.ainvoke({"messages": [("user", "plan it")]})
+
+    assert "hit 1" in on_loop(example({"notes": SERVER}, llm))["messages"][2].text

@@ -100,10 +100,11 @@ class _Seen:
 
         if graph.checkpointer:
             config = (config or {}) | {"configurable": {"thread_id": "test"} | (config or {}).get("configurable", {})}
+        legs: list[Any] = [copy.deepcopy(given), *(Command(resume=answer) for answer in resume)]
         updated: set[Any] = set()  # the graphs in which a step has ended during this superstep
         try:
             with redirect_stdout(self.printed):
-                for leg in [copy.deepcopy(given), *(Command(resume=answer) for answer in resume)]:
+                for leg in legs:
                     async for path, mode, data in stream(graph, leg, config):
                         is_state = mode == "values" and not path
                         self.events["states" if is_state else mode].append(comparable([*path, data] if path else data))
@@ -133,7 +134,7 @@ def _difference(first: Any, second: Any, *names: str) -> str:
     while type(first) is type(second) and isinstance(first, dict | list):
         one, other = (side if isinstance(side, dict) else dict(enumerate(side)) for side in (first, second))
         key = next(key for key in one | other if key not in one or key not in other or one[key] != other[key])
-        path += f"[{key!r}]" if path else key
+        path += f"[{key!r}]" if path else str(key)
         first, second = one.get(key, "<absent>"), other.get(key, "<absent>")
     lines = [f"  {name:8} {value!r:.500}" for name, value in zip(names, (first, second), strict=True)]
     return "\n".join([f"The runs differ in {path}:", *lines])

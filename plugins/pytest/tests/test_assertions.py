@@ -101,3 +101,18 @@ def test_a_budget_cannot_pass_by_seeing_nothing():
         row(say("a")).compile().invoke(GIVEN)
     with pytest.raises(ValueError, match="at least one of"), budget():
         pass
+
+
+def test_the_manuals_example():
+    from stepwise_pytest import assert_same, budget
+
+    def test_it_behaves_the_same_wrapped():
+        assert_same(builder.compile(), {"question": "why"}, read_only=["search"])
+
+    def test_it_stays_small():
+        with budget(steps=12, model_calls=4):
+            stepwise.wrap(builder.compile()).invoke({"question": "why"})
+
+    builder = row(say("a"), say("b"))
+    test_it_behaves_the_same_wrapped()
+    test_it_stays_small()

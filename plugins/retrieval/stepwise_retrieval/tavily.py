@@ -26,7 +26,7 @@ def _describe(method: str, arguments: dict[str, Any]) -> Call:
         hooks, route = http.hooks, dict(http.proxies)
     else:
         http, url, given = client._client, str(client._client.base_url), client._external_client
-        hooks, route = http.event_hooks, [pattern.pattern for pattern in http._mounts]
+        hooks, route = http.event_hooks, {pattern.pattern: id(mount) for pattern, mount in http._mounts.items()}
     if method in WRITES:
         return Call(kind="tool", name=name, effect="write", url=url)
     if given or http.auth or any(hooks.values()) or type(client) not in (TavilyClient, AsyncTavilyClient):
