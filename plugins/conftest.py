@@ -2,6 +2,9 @@
 
 import os
 
+import pytest
+
+from stepwise.calls import hosts
 from tests.conftest import home, pytest_collection_finish, same, way
 from tests.serving.conftest import forget_servers, gguf, installed, llama, strict
 
@@ -9,3 +12,9 @@ __all__ = ["forget_servers", "gguf", "home", "installed", "llama", "pytest_colle
 
 # LiteLLM would fetch its price list as it is imported.
 os.environ |= {"LITELLM_OFFLINE_MODE": "true", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+
+
+@pytest.fixture(autouse=True)
+def forget_hosts():
+    """A library that is slow to warm up can make the stand-in look like a server with one slot."""
+    hosts._hosts.clear()

@@ -127,7 +127,10 @@ class _Described:
             return r.effect("effect", f"{call.name} has a side effect")
         request = self.request(call, scope)
         request.is_async = inspect.iscoroutinefunction(self.original)
-        request.key = request.key if needs is None else None
+        if needs is not None:
+            request.key = None
+        elif request.key is None:
+            request.declined = "unlisted", f"this call of {call.name} is timed, but never sent early", None
 
         def prepare() -> Any:
             own = [*args[: self.is_method], *map(private, args[self.is_method :])]

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from stepwise.extend import EndpointKind
+
 
 def stepwise_taps() -> dict[str, Callable[[], None]]:
     return {"litellm": _install}
+
+
+def stepwise_endpoint_kinds() -> dict[str, EndpointKind]:
+    from stepwise_litellm.endpoint import LiteLLM
+
+    return {"litellm": LiteLLM()}
 
 
 def _install() -> None:

@@ -6,6 +6,7 @@ Its callbacks, cache, budget and retries all run inside the function, so a call 
 from __future__ import annotations
 
 import os
+import re
 from functools import partial
 from typing import Any, Literal
 
@@ -35,6 +36,10 @@ _HOOKS = (
     "num_retries", "model_fallbacks", "client_session", "aclient_session", "custom_provider_map",
 )  # fmt: skip
 _SETTING = (str, bool, int, float)
+# Not all variables: LiteLLM sets some itself during its first call, which would make every early call a wasted one.
+_VARIABLE = re.compile(
+    r"_(KEY|TOKEN|BASE|URL|ENDPOINT|VERSION|ID|ORGANIZATION|PROJECT|LOCATION|REGION|PROFILE|CREDENTIALS)(_|$)"
+)
 
 
 def install() -> None:
@@ -68,7 +73,7 @@ def _surroundings() -> tuple[int, int]:
     settings = {name: value for name, value in vars(litellm).copy().items() if name[0] != "_"}
     simple = [(name, value) for name, value in settings.items() if type(value) in _SETTING and name.islower()]
     tables = repr([settings.get(name) for name in ("headers", "model_alias_map")])
-    return hash((*simple, tables)), hash(tuple(os.environ.items()))
+    return hash((*simple, tables)), hash(tuple((name, os.getenv(name)) for name in os.environ if _VARIABLE.search(name)))
 
 
 def _url(model: str, given: dict[str, Any]) -> str | None:

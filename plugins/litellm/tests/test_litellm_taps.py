@@ -6,6 +6,7 @@ from litellm import completion
 
 import stepwise
 from tests.serving.calling import routed, run
+from tests.support import providers
 from tests.support.answers import USAGE
 from tests.support.harness import asynchronous, compare, two_ways
 from tests.support.server import URL, another_endpoint, server
@@ -87,6 +88,18 @@ def test_a_key_that_a_step_changes_is_the_one_sent(monkeypatch):
         return row(say("a"), lambda state: setattr(litellm, "api_key", "second-key"), asks("b", api_key=None))
 
     compare("invoke", build, linger="a", extra=1)
+
+
+@pytest.mark.parametrize(("variable", "sent"), {"TIKTOKEN_CACHE_DIR": 2, "OPENAI_API_KEY": 3}.items())
+def test_only_a_variable_that_bears_on_a_request_spoils_an_early_call(monkeypatch, tmp_path, variable, sent):
+    def serve(path, body):
+        if body["messages"][0]["content"].startswith("b"):
+            monkeypatch.setenv(variable, str(tmp_path))
+        return providers.openai_chat(path, body)
+
+    monkeypatch.setitem(providers.BY_PATH, "/chat/completions", serve)
+    seen = watch(stepwise.wrap(row(asks("a"), asks("b")).compile()), "invoke", together="a b")
+    assert len(seen.traffic.log) == sent
 
 
 def test_a_refusal_is_litellms_own_error():
