@@ -73,7 +73,9 @@ def _surroundings() -> tuple[int, int]:
     settings = {name: value for name, value in vars(litellm).copy().items() if name[0] != "_"}
     simple = [(name, value) for name, value in settings.items() if type(value) in _SETTING and name.islower()]
     tables = repr([settings.get(name) for name in ("headers", "model_alias_map")])
-    return hash((*simple, tables)), hash(tuple((name, os.getenv(name)) for name in os.environ if _VARIABLE.search(name)))
+    return hash((*simple, tables)), hash(
+        tuple((name, os.getenv(name)) for name in os.environ if _VARIABLE.search(name))
+    )
 
 
 def _url(model: str, given: dict[str, Any]) -> str | None:

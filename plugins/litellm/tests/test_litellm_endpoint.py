@@ -27,7 +27,9 @@ def weather(city: str) -> str:
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize(("name", "path"), [("gemini/served", "/v1beta"), ("ollama_chat/served", ""), ("openai/served", "/v1")])
+@pytest.mark.parametrize(
+    ("name", "path"), [("gemini/served", "/v1beta"), ("ollama_chat/served", ""), ("openai/served", "/v1")]
+)
 def test_for_example_a_provider_answers_in_its_own_format(strict, name, path, streaming):
     original, traffic = strict(), server.expect()
     model = chat(original.url, streaming=streaming, stream_usage=True)
