@@ -23,6 +23,10 @@ from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, Unkn
 
 Describe = Callable[[dict[str, Any]], Call | None]
 _MODELS = ("model", "embedding")
+_MODEL_METHODS = {
+    "_generate", "_agenerate", "_stream", "_astream",
+    "embed_query", "aembed_query", "embed_documents", "aembed_documents",
+}  # fmt: skip
 
 REDUCERS["numpy.ndarray"] = lambda array: (array.dtype.str, array.tolist())
 
@@ -43,6 +47,11 @@ def tap(owner: type | types.ModuleType, name: str, describe: Describe) -> None:
         for module in list(sys.modules.values()):
             names = attributes_of(module) or {}
             names.update({alias: tapped for alias, value in list(names.items()) if value is original})
+
+
+def beneath_a_model(r: Reader) -> bool:
+    """Inside a model class that is not listed, the real run makes each call itself, so an early one would be wasted."""
+    return any((frame.function or "").rpartition(".")[2] in _MODEL_METHODS for frame in r.frames)
 
 
 class _Described:
@@ -129,7 +138,8 @@ class _Described:
         request.is_async = inspect.iscoroutinefunction(self.original)
         if needs is not None:
             request.key = None
-        elif request.key is None:
+        elif request.key is None or (call.kind in _MODELS and beneath_a_model(r)):
+            request.key = None
             request.declined = "unlisted", f"this call of {call.name} is timed, but never sent early", None
 
         def prepare() -> Any:

@@ -2,15 +2,21 @@
 
 import hashlib
 import sys
+from typing import ClassVar
 
+import openai
 import pytest
+from langchain_core.language_models import SimpleChatModel
 
 from stepwise import StepwiseError, extend, scope, wrap
 from stepwise.libraries import facts
 from tests.support.harness import two_ways
 from tests.support.server import URL
-from tests.support.steps import ask, row, say, search, write
+from tests.support.steps import CLIENT, ask, row, say, search, write
 from tests.support.watching import GIVEN
+
+
+sdk = openai.OpenAI(**CLIENT)
 
 
 class Index:
@@ -26,7 +32,7 @@ class Index:
 
 
 def generate(*, prompt):
-    return ask(prompt)
+    return sdk.responses.create(model="m", input=prompt).output_text
 
 
 def slug(text):
@@ -89,6 +95,19 @@ def test_the_scout_reads_past_a_call_whose_arguments_are_pending(same):
 def test_model_calls_go_early_are_measured_and_never_merged(same):
     seen = same(row(lambda s: {"a": [generate(prompt="a") for _ in "12"]}), together="a a", watched=False)
     assert [span.output_tokens for span in seen.spans("model")] == [len("said 12345678 ok")] * 2
+
+
+class OwnModel(SimpleChatModel):
+    _llm_type: ClassVar = "own"
+
+    def _call(self, messages, *args, **kwargs):
+        return generate(prompt=messages[0].content)
+
+
+@pytest.mark.parametrize("way", ["invoke"])
+def test_a_call_inside_the_users_model_class_is_sent_and_traced_once(same):
+    seen = same(row(say("a", model=OwnModel()), say("b", model=OwnModel())), linger="a")
+    assert len(seen.spans("model")) == 2
 
 
 @two_ways

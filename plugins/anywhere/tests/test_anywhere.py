@@ -290,6 +290,20 @@ def test_llama_cpp_reads_a_prefix_once_for_agents_of_both_frameworks(llama):
 
 
 @everywhere
+def test_background_runs_share_a_batch(framework, provider):
+    pools = {"background": {"window": "30s", "batch_needs": "0s", "poll": "50ms", "max_calls": 3}}
+    plain = framework.agent(url=provider.url)
+    agent = wrap(framework.agent(url=provider.url), endpoints={"far": provider.endpoint("openai")}, pools=pools)
+
+    async def ask_all(agent):
+        with stepwise.scope(latency="background"):
+            return await asyncio.gather(*(framework.run(agent, question) for question in "abc"))
+
+    assert on_loop(ask_all(agent)) == on_loop(ask_all(plain))
+    assert ([len(batch.bodies) for batch in provider.batches], len(provider.direct)) == ([3], 3)
+
+
+@everywhere
 def test_a_scope_holds(framework):
     agent = wrap(framework.agent(url=f"{URL}/v1"), endpoints={"far": {"kind": "openai", "url": f"{URL}/v1"}})
     traffic = server.expect()
