@@ -17,7 +17,7 @@ from contextlib import AbstractAsyncContextManager
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
-from langchain_core.runnables.config import ensure_config, get_callback_manager_for_config
+from langchain_core.runnables.config import RunnableConfig, ensure_config, get_callback_manager_for_config
 from langgraph._internal._constants import PULL
 from langgraph._internal._runnable import RunnableCallable
 from langgraph.pregel._read import PregelNode
@@ -33,6 +33,7 @@ from stepwise.graph.level import Level, open_level
 from stepwise.graph.marker import Marked
 from stepwise.graph.step import Made, Step
 from stepwise.graph.wrapper import prepare
+from stepwise.scout import calling
 from stepwise.scout.findings import Foreseen
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import Awaitable, Unknown
@@ -89,17 +90,19 @@ def _stop_before(r: Reader, function: Any, args: list[Any], kwargs: dict[str, An
 
 
 def _node(function: Any, *, is_async: bool) -> PregelNode:
-    """What the scout reads. It is never run."""
+    """What the scout reads. It is never run, and taking the config keeps the scout from running it early."""
 
-    def call(given: Any) -> Any:
-        return function(*given[0], **given[1])
+    def step(given: Any, config: RunnableConfig) -> None: ...
 
-    async def awaiting(given: Any) -> Any:
-        return await function(*given[0], **given[1])
-
-    call.__module__ = awaiting.__module__ = function.__module__
-    bound = RunnableCallable(None, awaiting) if is_async else RunnableCallable(call)
+    bound = RunnableCallable(None, step) if is_async else RunnableCallable(step)  # type: ignore[arg-type]
+    vars(step).update(__wrapped__=function, stepwise_rule=_read_call)
+    step.__module__ = function.__module__
     return PregelNode(channels="", triggers=[], bound=bound)
+
+
+def _read_call(r: Reader, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    positional, named = args[0]
+    return calling.call(r, function, list(positional), dict(named))
 
 
 class _Run:

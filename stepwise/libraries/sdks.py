@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ _RESOURCES = {
         "responses.responses": "Responses",
         "embeddings": "Embeddings",
     },
-    "anthropic": {"messages.messages": "Messages"},
+    "anthropic": {"messages.messages": "Messages", "beta.messages.messages": "Messages"},
 }
 
 
@@ -127,6 +128,8 @@ def _pending(needs: Needs) -> Unknown:
 def _follow(span: Span, stream: Any, now: Callable[[], float]) -> None:
     """A stream's call lasts until its last event, which comes after `create` has returned."""
     if (events := getattr(stream, "_iterator", None)) is None:
+        if parse := getattr(stream, "parse", None):  # a raw response, whose stream is yet to be made
+            stream.parse = _following(parse, lambda parsed: _follow(span, parsed, now))
         return
 
     def note(event: Any) -> Any:
@@ -136,6 +139,17 @@ def _follow(span: Span, stream: Any, now: Callable[[], float]) -> None:
         return event
 
     stream._iterator = (note(e) async for e in events) if hasattr(events, "__aiter__") else map(note, events)
+
+
+def _following(parse: Any, follow: Callable[[Any], None]) -> Any:
+    def followed(parsed: Any) -> Any:
+        follow(parsed)
+        return parsed
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        return followed(await parse(*args, **kwargs))
+
+    return awaited if inspect.iscoroutinefunction(parse) else lambda *args, **kwargs: followed(parse(*args, **kwargs))
 
 
 def _measure(span: Span, value: Any) -> None:
@@ -164,7 +178,8 @@ for _sdk, _name in (("openai", "OpenAI"), ("anthropic", "Anthropic")):
     knowledge.pure(f"{_sdk}.types.*", f"{_sdk}._models.BaseModel.*")
     for _class in (_name, f"Async{_name}"):
         clients.builds(f"{_sdk}.{_class}")
-        knowledge.add(_part, *knowledge.under(f"{_sdk}._client.{_class}", "chat responses embeddings messages"))
+        knowledge.add(_part, *knowledge.under(f"{_sdk}._client.{_class}", "chat responses embeddings messages beta"))
     clients.opens_and_closes(f"{_sdk}._base_client.SyncAPIClient", f"{_sdk}._base_client.AsyncAPIClient")
 knowledge.add(_part, *knowledge.under("openai.resources.chat.chat", "Chat.completions AsyncChat.completions"))
+knowledge.add(_part, *knowledge.under("anthropic.resources.beta.beta", "Beta.messages AsyncBeta.messages"))
 clients.builds("openai.lib.azure.AzureOpenAI", "openai.lib.azure.AsyncAzureOpenAI")

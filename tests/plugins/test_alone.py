@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import inspect
 import threading
+import time
 
 import pytest
 
@@ -39,6 +40,8 @@ def test_a_function_is_read_ahead_and_traced(function):
     assert traffic.meetings[0].met and len(traffic.log) == 3
     (trace,) = traces
     assert (trace.graph, [span.kind for span in trace.spans]) == (function.__name__, ["step", *["model"] * 3])
+    assert all("test_alone.py:" in span.site for span in trace.spans[1:])
+    assert "graph/alone.py" not in repr(trace)
     assert inspect.signature(wrapped) == inspect.signature(function)
     assert inspect.iscoroutinefunction(wrapped) == inspect.iscoroutinefunction(function)
 
@@ -54,6 +57,17 @@ def test_reads_are_merged_until_a_write():
     before, after = check()
     assert traffic.labels() == ["a", "note", "a"]
     assert "note" in after and "note" not in before[1]
+
+
+def nap(seconds):
+    time.sleep(seconds)
+    return "rested"
+
+
+@pytest.mark.parametrize("options", [{}, {"read_only": ["nap"]}, {"harmless": ["nap"]}])
+def test_a_function_that_could_run_early_as_a_step_just_runs(options):
+    wrapped = extend.wrap_function(nap, **options)
+    assert [wrapped(0.01) for _ in range(3)] == ["rested"] * 3
 
 
 def test_a_method_keeps_its_callers_thread_context_and_objects():

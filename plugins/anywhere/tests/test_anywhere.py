@@ -7,7 +7,9 @@ import agents
 import openai
 import pydantic_ai
 import pytest
+from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
@@ -227,6 +229,18 @@ def test_pydantic_ai_still_names_an_agent_after_its_variable():
     assert [trace.status for trace in traces] == ["ok", "ok"]
 
 
+@pytest.mark.parametrize("way", ["run", "stream"])
+def test_each_frameworks_other_api_is_traced_with_its_tokens(framework, way):
+    if isinstance(framework, OpenAI):
+        agent = agents.Agent(name="helper", model=agents.OpenAIResponsesModel("gpt-test", client(f"{URL}/v1")))
+    else:
+        provider = AnthropicProvider(base_url=URL, api_key="the-callers-key")
+        agent = pydantic_ai.Agent(AnthropicModel("claude-test", provider=provider))
+    with listen() as traces:
+        on_loop(getattr(framework, way)(wrap(agent), "hello"))
+    assert [(span.kind, span.input_tokens) for span in traces[0].spans[1:]] == [("model", USAGE["input"])]
+
+
 def test_an_error_passes_through_and_ends_the_run(framework):
     with listen() as traces, pytest.raises((openai.BadRequestError, pydantic_ai.ModelHTTPError)):
         on_loop(framework.run(wrap(framework.agent()), "broken"))
@@ -273,6 +287,16 @@ def test_calls_are_routed_and_a_recurring_prefix_is_reused(framework, strict):
     assert [on_loop(framework.run(agent, f"Question{number}")) for number in range(6)] == ["said ok"] * 6
     assert not original.seen and {body["model"] for body in other.bodies} == {"served"}
     assert other.bill() < 0.5
+
+
+def test_pydantic_ais_anthropic_calls_are_marked_for_the_cache(strict):
+    far = strict()
+    model = AnthropicModel("claude-test", provider=AnthropicProvider(base_url=far.root, api_key="the-callers-key"))
+    agent = pydantic_ai.Agent(model, instructions=text("system", 1500))
+    wrap(agent, endpoints={"far": {"kind": "anthropic", "url": far.root}})
+    for number in range(6):
+        on_loop(agent.run(f"Question{number}"))
+    assert far.bill() < 0.5
 
 
 def test_llama_cpp_reads_a_prefix_once_for_agents_of_both_frameworks(llama):

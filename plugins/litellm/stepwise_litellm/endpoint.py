@@ -36,8 +36,6 @@ class LiteLLM:
 async def _ask(endpoint: Endpoint, request: dict[str, Any]) -> Any:
     litellm, standard = await asyncio.to_thread(_load)
     key = os.environ.get(endpoint.api_key_env or "", "").strip()
-    if endpoint.api_key_env and not key:
-        raise EndpointError(f"{endpoint.api_key_env} is not set. Set it to the endpoint's key.", status=401)
     # LiteLLM takes its own options as keywords too, and a request must not be able to set `api_base` or the like.
     arguments = {name: value for name, value in request.items() if name in standard}
     if extra := {name: value for name, value in request.items() if name not in standard}:
@@ -68,8 +66,6 @@ def _data(answer: Any) -> dict[str, Any]:
 def _translated(endpoint: Endpoint) -> Iterator[None]:
     try:
         yield
-    except EndpointError:
-        raise
     except Exception as error:
         status, retry_after_s = getattr(error, "status_code", None), None
         with suppress(AttributeError, LookupError, TypeError, ValueError):
