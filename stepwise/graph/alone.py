@@ -162,7 +162,7 @@ def _loop(marked: Marked, node: PregelNode | None, given: Any) -> Any:
         nodes={name: node} if node else {}, tasks={name: task}, specs=marked, channels={}, input=given,
         output=None, output_keys=(), status="done", config=config | {"run_name": None},
         manager=get_callback_manager_for_config(config), cache=None, interrupt_before=(), interrupt_after=(),
-        step=0, stop=1,
+        step=0, stop=1, control=None,
     )  # fmt: skip
 
 

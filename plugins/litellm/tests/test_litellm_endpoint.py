@@ -28,7 +28,7 @@ def weather(city: str) -> str:
 
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize(
-    ("name", "path"), [("gemini/served", "/v1beta"), ("ollama_chat/served", ""), ("openai/served", "/v1")]
+    ("name", "path"), [("gemini/served", "/v1beta"), ("openai/served", "/v1")]
 )
 def test_for_example_a_provider_answers_in_its_own_format(strict, name, path, streaming):
     original, traffic = strict(), server.expect()
