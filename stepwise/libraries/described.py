@@ -23,10 +23,6 @@ from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, Unkn
 
 Describe = Callable[[dict[str, Any]], Call | None]
 _MODELS = ("model", "embedding")
-_MODEL_METHODS = {
-    "_generate", "_agenerate", "_stream", "_astream",
-    "embed_query", "aembed_query", "embed_documents", "aembed_documents",
-}  # fmt: skip
 
 REDUCERS["numpy.ndarray"] = lambda array: (array.dtype.str, array.tolist())
 
@@ -47,11 +43,6 @@ def tap(owner: type | types.ModuleType, name: str, describe: Describe) -> None:
         for module in list(sys.modules.values()):
             names = attributes_of(module) or {}
             names.update({alias: tapped for alias, value in list(names.items()) if value is original})
-
-
-def beneath_a_model(r: Reader) -> bool:
-    """Inside a model class that is not listed, the real run makes each call itself, so an early one would be wasted."""
-    return any((frame.function or "").rpartition(".")[2] in _MODEL_METHODS for frame in r.frames)
 
 
 class _Described:
@@ -82,9 +73,11 @@ class _Described:
 
     def plan(self, here: Here, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> patching.Plan | None:
         call = self.call(args, kwargs)
-        if call is None or (here.meter and call.kind in _MODELS):  # a layer above is timing it already
+        if call is None:
             return None
         request, step = self.request(call, here.step.scope), here.step
+        if here.meter and call.kind in _MODELS and not (request.key and call.effect == "none"):
+            return None  # a layer above is timing it already, and the table has no part in it
         request.describe = lambda value: {"output": None if call.kind == "embedding" else repr(value)}
         if call.kind in _MODELS:
             clients.check_allowed(here, request.host, call.name)
@@ -138,8 +131,7 @@ class _Described:
         request.is_async = inspect.iscoroutinefunction(self.original)
         if needs is not None:
             request.key = None
-        elif request.key is None or (call.kind in _MODELS and beneath_a_model(r)):
-            request.key = None
+        elif request.key is None:
             request.declined = "unlisted", f"this call of {call.name} is timed, but never sent early", None
 
         def prepare() -> Any:

@@ -40,8 +40,7 @@ def test_a_function_is_read_ahead_and_traced(function):
     assert traffic.meetings[0].met and len(traffic.log) == 3
     (trace,) = traces
     assert (trace.graph, [span.kind for span in trace.spans]) == (function.__name__, ["step", *["model"] * 3])
-    assert all("test_alone.py:" in span.site for span in trace.spans[1:])
-    assert "graph/alone.py" not in repr(trace)
+    assert trace.drawn == {function.__name__: f"{__file__}:{function.__code__.co_firstlineno}"}
     assert inspect.signature(wrapped) == inspect.signature(function)
     assert inspect.iscoroutinefunction(wrapped) == inspect.iscoroutinefunction(function)
 

@@ -15,7 +15,6 @@ from tests.support.server import URL
 from tests.support.steps import CLIENT, ask, row, say, search, write
 from tests.support.watching import GIVEN
 
-
 sdk = openai.OpenAI(**CLIENT)
 
 
@@ -105,9 +104,8 @@ class OwnModel(SimpleChatModel):
 
 
 @pytest.mark.parametrize("way", ["invoke"])
-def test_a_call_inside_the_users_model_class_is_sent_and_traced_once(same):
-    seen = same(row(say("a", model=OwnModel()), say("b", model=OwnModel())), linger="a")
-    assert len(seen.spans("model")) == 2
+def test_a_call_inside_the_users_model_class_goes_early_and_is_sent_once(same):
+    same(row(say("a", model=OwnModel()), say("b", model=OwnModel())), together="a b")
 
 
 @two_ways

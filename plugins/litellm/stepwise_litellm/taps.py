@@ -65,7 +65,8 @@ def _only_functions(tools: Any) -> bool:
 
 
 def _hooked() -> bool:
-    return any(vars(litellm).get(name) for name in _HOOKS)
+    """Some providers add the callback "cache" as they load. It does nothing unless `litellm.cache` is set."""
+    return any(value and value != ["cache"] for value in map(vars(litellm).get, _HOOKS))
 
 
 def _surroundings() -> tuple[int, int]:

@@ -62,8 +62,8 @@ def _problem(name: str, limit: int, traces: list[Trace]) -> str | None:
 
 
 def _made(traces: list[Trace], kinds: tuple[str, ...]) -> Iterator[Span]:
-    """A read that only holds other reads, as a retriever does, is not counted beside them."""
+    """A call that holds others of its sort, as a retriever or a custom model does, is not counted beside them."""
     for trace in traces:
         spans = [span for span in trace.spans if span.kind in kinds]
-        holders = {span.parent for span in spans} if kinds == _KINDS["reads"] else set()
+        holders = set() if kinds in (("step",), ("tool",)) else {span.parent for span in spans}
         yield from (span for span in spans if span.how != "merged" and span.id not in holders)

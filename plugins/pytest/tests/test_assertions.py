@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import interrupt
 from stepwise_pytest import assert_same, assert_same_async, budget
@@ -93,6 +94,17 @@ def test_a_budget_holds_at_its_limit_and_fails_past_it(name, spent):
     assert len(traces) == 1
     over = pytest.raises(AssertionError, match=f"{name}: {spent}, over the budget of {spent - 1}")
     with over, budget(**{name: spent - 1}):
+        graph.invoke(GIVEN)
+
+
+def test_a_tool_budget_counts_each_call_that_was_made():
+    @tool
+    def shout(text: str) -> str:
+        """Shout."""
+        return text.upper()
+
+    graph = stepwise.wrap(row(lambda state: {"a": [shout.invoke(text) for text in "ab"]}).compile())
+    with pytest.raises(AssertionError, match=r"tool_calls: 2, over the budget of 1 \(shout: 2\)"), budget(tool_calls=1):
         graph.invoke(GIVEN)
 
 
