@@ -18,6 +18,7 @@ from stepwise.plugins.hooks import Call
 from stepwise.scopes import Scope
 from stepwise.scout import knowledge
 from stepwise.scout.concrete import attributes_of
+from stepwise.scout.known.surroundings import variables_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, Unknown
 
@@ -100,7 +101,7 @@ class _Described:
             fields = id(attributes_of(args[0]))
             if type(args[0]) is Unknown or fields in r.heap.born or fields in r.heap.overlay:
                 raise NotUnderstood("a client that is not known yet")
-        if self.call(*self._known(r, args, kwargs)[:2]) is None:
+        if variables_of(r).copy().run(self.call, *self._known(r, args, kwargs)[:2]) is None:
             return knowledge.READ_SOURCE
         read = partial(self._read, r, args, kwargs)
         return Awaitable(read) if inspect.iscoroutinefunction(original) else read()
@@ -122,7 +123,8 @@ class _Described:
 
     def _read(self, r: Reader, given: list[Any], named: dict[str, Any]) -> Any:
         args, kwargs, needs = self._known(r, given, named)
-        call, scope = self.call(args, kwargs), r.context["scope"]
+        variables, scope = variables_of(r), r.context["scope"]  # a library may keep headers in a context variable
+        call = variables.copy().run(self.call, args, kwargs)
         if call is None or call.code is not None or call.effect == "unknown":
             return r.effect("unlisted", f"{self.original.__qualname__} may run code that must not run early")
         if call.effect == "write":
@@ -137,7 +139,7 @@ class _Described:
         def prepare() -> Any:
             own = [*args[: self.is_method], *map(private, args[self.is_method :])]
             keywords = {name: private(value) for name, value in kwargs.items()}
-            again = self.call(own, keywords)
+            again = variables.copy().run(self.call, own, keywords)
             same = again and again.effect == "none" and self.request(again, scope).key == request.key
             return partial(self.original, *own, **keywords) if same else None
 

@@ -121,7 +121,7 @@ def as_tenant(state):
 @pytest.mark.parametrize("way", ["invoke"])
 @pytest.mark.parametrize("step", [sample, as_tenant])
 def test_what_the_arguments_do_not_settle_is_never_merged(same, step):
-    assert same(fresh(step, step)).traffic.labels("read") == ["query", "query"]
+    assert same(fresh(say("a"), step, step), linger="a").traffic.labels("read") == ["query", "query"]
 
 
 @pytest.mark.parametrize("way", ["invoke"])
