@@ -64,7 +64,13 @@ def wrap_function(function: F, **options: Any) -> F:
 
     def plain(*args: Any, **kwargs: Any) -> Any:
         with _Run(marked, node, (args, kwargs)):
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        return later(result) if inspect.iscoroutine(result) else result
+
+    async def later(coroutine: Any) -> Any:
+        """An async function under a plain decorator does its work here, where the scope must still hold."""
+        async with _Run(marked, None, None, [function]):
+            return await coroutine
 
     async def awaiting(*args: Any, **kwargs: Any) -> Any:
         async with _Run(marked, node, (args, kwargs)):

@@ -37,7 +37,7 @@ def wrap(graph: Graph, **options: Any) -> Graph:
         advice = (
             "Call .compile() on it first."
             if isinstance(graph, StateGraph)
-            else "Pass what .compile() or create_agent() returns."
+            else "Pass what .compile() or create_agent() returns. The plugin stepwise-anywhere wraps other agents."
         )
         raise StepwiseError(f"wrap() takes a compiled LangGraph graph, not a {type(graph).__name__}. {advice}")
     options = (graph.channels.options if isinstance(graph.channels, Marked) else {}) | options

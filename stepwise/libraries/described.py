@@ -66,8 +66,8 @@ class _Described:
         request.shared, request.holds, request.keep = call.kind != "model", call.holds, call.keep or request.keep
         if call.kind not in _MODELS:
             request.spoilt_by = Effect.WORLD if call.url else Effect.MEMORY
-        # Nothing beneath a keyed call is checked again, and a confined run must check every request.
-        if call.key is not None and not scope.confined:
+        # A confined run must check every request, and beneath a keyed call only those of the user's code are seen.
+        if call.key is not None and (call.code is not None or not scope.confined):
             identities = [Identity(each) for each in (self.original, call.code, *call.holds)]
             request.key = exact_key(identities, call.key, scope.tenant)
         return request

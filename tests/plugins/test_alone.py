@@ -141,6 +141,13 @@ def test_off_records_nothing_and_a_scope_still_holds():
         wrapped("tides")
 
 
+def test_a_scope_holds_for_a_coroutine_that_a_plain_function_returns():
+    wrapped = extend.wrap_function(lambda topic: outline_async(topic), endpoints=FAR)
+    assert called(wrapped, "tides") == outline("tides")
+    with scope(local_only=True), pytest.raises(StepwiseError, match="local_only"):
+        called(wrapped, "tides")
+
+
 def test_the_settings_can_confine_a_function_by_its_name():
     with pytest.raises(StepwiseError, match="local_only"):
         extend.wrap_function(outline, endpoints=FAR, graphs={"outline": {"local_only": True}})("tides")

@@ -6,7 +6,7 @@ import importlib
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 import stepwise
 from stepwise import extend
@@ -19,11 +19,17 @@ _FRAMEWORKS = {"pydantic_ai.agent": "pydantic_agents", "agents.run_internal.run_
 _AGENTS = {"pydantic_ai.agent.Agent", "agents.agent.Agent"}
 
 
-def wrap(target: T, /, **options: Any) -> T:
+@overload
+def wrap(target: T, /, **options: Any) -> T: ...
+@overload
+def wrap(**options: Any) -> Callable[[T], T]: ...
+def wrap(target: Any = ..., /, **options: Any) -> Any:
     """A function, each call of which is now a run; or the agent itself, each run of which is now one.
 
-    `options` are those of `stepwise.wrap`.
+    `options` are those of `stepwise.wrap`. With nothing else, it gives a decorator.
     """
+    if target is ...:
+        return partial(wrap, **options)
     if inspect.isroutine(target):
         return extend.wrap_function(target, **options)
     if not _AGENTS & {f"{cls.__module__}.{cls.__name__}" for cls in type(target).__mro__}:

@@ -19,10 +19,15 @@ def tool_call(
     """`context` is None if the tool takes none. It is new on each call, but its `field` is the user's own object."""
     if context is None:
         return Call(kind="tool", name=name, code=function, key=[arguments], keep=keep)
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    repeatable = code and inspect.isfunction(function) and _uses_only(code, field)
+    # Only stepwise's own decorator is looked through, since another may use the context itself.
+    own = inspect.unwrap(function, stop=lambda each: not _is_stepwises(each))
+    repeatable = inspect.isfunction(own) and not hasattr(own, "__wrapped__") and _uses_only(own.__code__, field)
     key, holds = [arguments] if repeatable else None, (getattr(context, field, None),)
     return Call(kind="tool", name=name, code=function, key=key, holds=holds, keep=keep)
+
+
+def _is_stepwises(function: Any) -> bool:
+    return inspect.isfunction(function) and function.__globals__.get("__name__", "").startswith("stepwise.")
 
 
 @lru_cache(maxsize=1024)

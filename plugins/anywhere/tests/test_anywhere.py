@@ -336,6 +336,25 @@ def test_a_scope_holds(framework):
     assert not traffic.log
 
 
+def test_as_a_decorator_with_options():
+    @wrap(mode="observe")
+    def nothing():
+        pass
+
+    with listen() as traces:
+        nothing()
+    assert [(trace.graph, trace.mode) for trace in traces] == [("nothing", "observe")]
+
+
+def test_a_method_that_takes_the_context_is_not_taken_for_one_that_ignores_it():
+    class Tools:
+        def nosy(self, context: pydantic_ai.RunContext[str], query: str) -> list[str]:
+            return [*search(query), context.tool_call_id]
+
+    framework, nosy = Pydantic(), stepwise.read_only(Tools().nosy)
+    assert both(lambda: framework.agent([nosy]), lambda agent: framework.run(agent, "do nosy nosy"))[0] == ["tides"] * 2
+
+
 def test_what_is_neither_is_refused():
     with pytest.raises(stepwise.StepwiseError, match=r"not a CompiledStateGraph\. Give a graph to stepwise\.wrap"):
         wrap(row(print).compile())
