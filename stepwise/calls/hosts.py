@@ -24,6 +24,7 @@ SHORTEST_JUDGED_S = 0.02
 class Departure(NamedTuple):
     at: float
     ahead: int  # the calls already in flight
+    cpu_s: float = 0.0
 
 
 class Host:
@@ -65,7 +66,7 @@ class Host:
     def depart(self) -> Departure:
         with self.lock:
             self.flying += 1
-            return Departure(time.monotonic(), self.flying - 1)
+            return Departure(time.monotonic(), self.flying - 1, time.process_time())
 
     def arrive(self, departure: Departure, model: str | None, tokens: int | None) -> None:
         """Note a call's end. It waited for a slot if it was slow, and ended one service time after another."""
@@ -80,7 +81,8 @@ class Host:
             alone = not self._ends or now - self._ends[-1] > 0.5 * expected
             followed = any(0.7 < (now - end) / expected < 1.3 for end in self._ends if end > departure.at)
             self._ends.append(now)
-            if departure.ahead and expected > SHORTEST_JUDGED_S:
+            ours = time.process_time() - departure.cpu_s > took - expected  # this process's own work may be the delay
+            if departure.ahead and expected > SHORTEST_JUDGED_S and not (ours and took > QUEUED * expected):
                 self._strikes = self._strikes + 1 if took > QUEUED * expected and followed and alone else 0
                 if self._strikes >= 2:
                     self._suspect(now)

@@ -12,6 +12,8 @@ from stepwise.graph.marker import LONG_READING, LONGEST_WAIT
 from stepwise.graph.outlook import Outlook, due, waits_of, waits_of_step
 from stepwise.graph.parts import Part
 from stepwise.graph.reading import Enough, RunReader
+from stepwise.graph.shapes import Shape
+from stepwise.graph.state import state_keys
 from stepwise.scout.findings import Findings, Obstacle
 from stepwise.scout.values import OverBudget, Raised, Unknown
 
@@ -52,7 +54,14 @@ class Foresight:
         self.verdicts: dict[int, Any] = first.verdicts if first else {}
         self.too_long: dict[Hashable, str] = first.too_long if first else {}
         self.wanted: set[Hashable] = first.wanted if first else set()
+        self._layouts: dict[int, tuple[Any, dict[str, Any], dict[str, Shape]]] = first._layouts if first else {}
         self.last: Outlook | None = None
+
+    def layout_of(self, nodes: dict[str, Any], specs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Shape]]:
+        """A graph's state keys, and the shapes of its nodes so far. Every pass needs them, and they never change."""
+        if id(nodes) not in self._layouts:
+            self._layouts[id(nodes)] = nodes, state_keys(specs), {}
+        return self._layouts[id(nodes)][1:]
 
     def note_cost(self, step: Any, fuel: int, found: Findings) -> None:
         record = self.run.scouting.record
@@ -67,7 +76,7 @@ class Foresight:
 
     def reader(self, level: Level, deadline: float) -> RunReader:
         if len(self.parts) + len(self.common) + len(self.pending) > MAX_REMEMBERED:
-            for memory in (self.parts, self.common, self.pending, self.wanted):
+            for memory in (self.parts, self.common, self.pending, self.wanted, self._layouts):
                 memory.clear()
         r = RunReader(self, self.run.table, level.settings, deadline - time.thread_time())
         r.busy = self.run.scouting.busy

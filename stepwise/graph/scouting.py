@@ -139,6 +139,8 @@ class Scouting:
     def _worth_waiting(self, step: Step, cause: Step | Made | Entry) -> bool:
         """Whether the real run should hold still while this step is read."""
         reads, fuel = self.run.table.fresh_reads(), self.record.fuel.get(id(step.bound))
+        if fuel is not None and fuel > LONGEST_WAIT:  # the wait would end before the reading did
+            return False
         if isinstance(cause, Entry) and step.verdict:
             # Only a reading with all its answers shows which way the branches went.
             unsure = any(found.unsure for found in step.verdict) or (self.record.runs + 1) % RELEARN_EVERY == 0
@@ -150,7 +152,7 @@ class Scouting:
         if fuel is None:
             return is_users(step.bound)
         if id(step.bound) in self.record.storing:  # it cannot be read while it changes what is being read
-            return fuel < LONGEST_WAIT
+            return True
         return fuel < (LONG_READING if reads and not self.learning else QUICK_READING)
 
     def _look_afresh(self, level: Level, cause: Step | Made | Entry) -> None:

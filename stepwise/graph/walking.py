@@ -51,7 +51,7 @@ class Walk:
         self, r: RunReader, graph: Any, specs: dict[str, Any], path: tuple[Hashable, ...], signature: str
     ) -> None:
         self.r, self.nodes, self.specs, self.path, self.signature = r, graph.nodes, specs, path, signature
-        self.keys = state.state_keys(specs)
+        self.keys, self._shapes = r.foresight.layout_of(self.nodes, specs)
         self.fleeting = {key for key, spec in self.keys.items() if type(spec) is EphemeralValue}
         self.names = [name for name in self.nodes if name != START]
         self.values: dict[str, Any] = {}
@@ -67,7 +67,6 @@ class Walk:
         self.cached = self.draining = False
         self.progress: Callable[[], None] = lambda: None
         self.nested = bool(path)
-        self._shapes: dict[str, Shape] = {}
 
     def shape(self, name: str) -> Shape:
         return self._shapes.get(name) or self._shapes.setdefault(name, shape_of(self.nodes[name]))

@@ -7,7 +7,7 @@ import inspect
 import json
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from langchain_core.language_models.chat_models import BaseChatModel, generate_from_stream
@@ -21,7 +21,7 @@ from stepwise.calls.keys import REDUCERS, Unkeyable, key_of
 from stepwise.calls.request import Request
 from stepwise.calls.waiting import Sync
 from stepwise.libraries import clients, patching
-from stepwise.scout.kinds import builds_plainly
+from stepwise.scout.kinds import DATA_CLASSES, builds_plainly, only_validates
 from stepwise.trace import outline
 from stepwise.trace.model import Span
 
@@ -34,6 +34,9 @@ PROVIDERS = {
     "langchain_aws.ChatBedrockConverse": "aws.bedrock",
     "langchain_ollama.ChatOllama": "ollama",
     "langchain_groq.ChatGroq": "groq",
+    "langchain_deepseek.ChatDeepSeek": "deepseek",
+    "langchain_xai.ChatXAI": "x_ai",
+    "langchain_mistralai.ChatMistralAI": "mistral_ai",
 }
 LISTED = tuple(PROVIDERS)
 _STORED = (
@@ -112,7 +115,7 @@ def _plan(streamed: bool, here: Here, original: Any, args: tuple[Any, ...], kwar
         return patching.Plan(request, writes=True)
     schema = schema_of(given)
     try:
-        if schema is None or builds_plainly(schema):
+        if schema is None or builds_plainly(schema) or only_validates(schema):
             request.key = key_for(model, messages, stop, given, streamed, here.step.scope.tenant)
             request.adapt = partial(_deliver, schema, manager)
     except Unkeyable:
@@ -151,8 +154,26 @@ def _as_schema(schema: type[BaseModel], value: Any) -> Any:
     for generation in getattr(value, "generations", [value]):
         extras = generation.message.additional_kwargs
         if isinstance(parsed := extras.get("parsed"), BaseModel) and type(parsed) is not schema:
-            extras["parsed"] = schema.model_validate_json(parsed.model_dump_json(by_alias=True, exclude_unset=True))
+            text = generation.text or parsed.model_dump_json(by_alias=True, exclude_unset=True)
+            extras["parsed"] = schema.model_validate_json(text)
     return value
+
+
+@lru_cache(maxsize=256)
+def unvalidated(schema: type[BaseModel]) -> type[BaseModel]:
+    """A schema that asks for the same JSON and checks nothing. The real run validates, when it takes the answer."""
+    wanted = schema.model_json_schema()
+
+    class Lenient(BaseModel, extra="allow"):
+        @classmethod
+        def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
+            return copy.deepcopy(wanted)
+
+    Lenient.__name__ = schema.__name__
+    return Lenient
+
+
+DATA_CLASSES.append(f"{__name__}.unvalidated.")
 
 
 def sender(model: Any, messages: Any, stop: Any, kwargs: dict[str, Any], request: Request) -> Callable[[], Any]:
@@ -189,7 +210,9 @@ def _final_message(model: Any, value: Any) -> BaseMessage:
         metadata = (value.llm_output or {}) | (generation.generation_info or {})
     else:
         last = ChatGenerationChunk(message=AIMessageChunk(content="", chunk_position="last"))
-        generation = copy.deepcopy(generate_from_stream(iter([*value, last])).generations[0])
+        generation = generate_from_stream(iter([*value, last])).generations[0]
+        if generation.message.additional_kwargs or type(generation.message.content) is not str:
+            generation = copy.deepcopy(generation)  # these parts are shared with the chunks that the real run gets
         metadata = generation.generation_info or {}
     message = generation.message
     if model.output_version == "v1":

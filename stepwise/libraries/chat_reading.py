@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,9 +20,9 @@ from stepwise.libraries.messages import pending_message
 from stepwise.libraries.runnables import Mode, runnable
 from stepwise.scout import attributes, calling, containers, iteration, knowledge, objects
 from stepwise.scout.concrete import rebuilt
-from stepwise.scout.kinds import builds_plainly, lookup, name_of, overrides, unknown_of
+from stepwise.scout.kinds import builds_plainly, lookup, name_of, only_validates, overrides, unknown_of
 from stepwise.scout.reader import Reader
-from stepwise.scout.values import Builtin, Lazy, Needs, NotUnderstood, Pending, Unknown
+from stepwise.scout.values import Builtin, Lazy, Needs, NotUnderstood, Pending, Raised, Unknown
 
 _BASE = "langchain_core.language_models.chat_models.BaseChatModel"
 _CLASSES = {
@@ -32,6 +33,9 @@ _CLASSES = {
     "langchain_aws.chat_models.bedrock_converse": "ChatBedrockConverse",
     "langchain_ollama.chat_models": "ChatOllama",
     "langchain_groq.chat_models": "ChatGroq",
+    "langchain_deepseek.chat_models": "ChatDeepSeek",
+    "langchain_xai.chat_models": "ChatXAI",
+    "langchain_mistralai.chat_models": "ChatMistralAI",
 }
 _NAMES = [name for module, classes in _CLASSES.items() for name in knowledge.under(module, classes)]
 # What runs between `invoke` and `_generate`, which the scout takes for granted.
@@ -99,7 +103,9 @@ def _known(r: Reader, kwargs: dict[str, Any]) -> dict[str, Any]:
 def _complete(r: Reader, request: Request, model: Any, messages: Any, stop: Any, kwargs: dict[str, Any]) -> None:
     """Give the request its key and a way to send it, or the reason why it cannot go early."""
     tenant, schema = r.context.get("tenant"), chat_models.schema_of(kwargs)
-    if schema and not builds_plainly(schema):
+    if schema and _checked_later(r, request, schema):
+        kwargs = {name: chat_models.unvalidated(schema) if v is schema else v for name, v in kwargs.items()}
+    elif schema and not builds_plainly(schema):
         reason = f"the validators of {schema.__name__} would run inside the call"
         request.declined = "unlisted", reason, "Validate after the call, or use method='function_calling'."
         r.effect("unlisted", reason, fix=request.declined[2])
@@ -121,6 +127,15 @@ def _complete(r: Reader, request: Request, model: Any, messages: Any, stop: Any,
         request.declined = "cache", "the model's cache comes first", None
 
     request.prepare = lambda: chat_models.sender(model, messages, stop, kwargs, request)
+
+
+def _checked_later(r: Reader, request: Request, schema: type) -> bool:
+    """Whether a schema's validators can wait for the real run. They must do nothing but check and change values."""
+    if request.provider not in ("openai", "azure.ai.openai") or request.streamed or not only_validates(schema):
+        return False
+    aside = r.aside()
+    end = aside.end_of(partial(calling.method, aside, schema, "model_validate", Unknown(dict)))
+    return not (type(end) is Raised or aside.found.gap or aside.found.shows or aside.found.calls)
 
 
 def _copied(value: Any) -> Any:

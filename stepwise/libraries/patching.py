@@ -22,7 +22,8 @@ Policy = Callable[[Sync, Here, Callable[[], Any], Any, tuple[Any, ...], dict[str
 
 _PROVIDERS = (
     "openai", "anthropic", "httpx", "httpcore", "requests", "aiohttp", "langchain_openai", "langchain_anthropic",
-    "langchain_google_genai", "langchain_aws", "langchain_ollama", "langchain_groq",
+    "langchain_google_genai", "langchain_aws", "langchain_ollama", "langchain_groq", "langchain_deepseek",
+    "langchain_xai", "langchain_mistralai",
 )  # fmt: skip
 _beneath: list[tuple[type, str]] = []  # their tapped methods
 

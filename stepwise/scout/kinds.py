@@ -141,6 +141,14 @@ def builds_plainly(cls: type) -> bool:
     return check(cls)
 
 
+@by_class
+def only_validates(cls: type) -> bool:
+    """Whether all of the user's code in a pydantic model is its own validators, which the scout can read."""
+    if not issubclass(cls, BaseModel) or not validators_of(cls) or _has_hooks(cls):
+        return False
+    return all(map(builds_plainly.__wrapped__, _parts(cls)))  # type: ignore[attr-defined]  # a hint may be unhashable
+
+
 def validators_of(cls: type[BaseModel]) -> list[Any]:
     found = cls.__pydantic_decorators__
     groups: list[Any] = [
@@ -206,12 +214,16 @@ def is_hand_written(function: Any) -> bool:
 
 
 def _builds_itself(cls: type) -> bool:
+    return _has_hooks(cls) or (issubclass(cls, BaseModel) and bool(validators_of(cls)))
+
+
+def _has_hooks(cls: type) -> bool:
     if any(_defines(base, _BUILDERS + _SCHEMA_HOOKS) for base in cls.__mro__ if not _listed(base)):
         return True
     if issubclass(cls, BaseModel):
         factories = [field.default_factory for field in cls.model_fields.values()]
         extras = [cls.model_config.get("json_schema_extra"), *(f.json_schema_extra for f in cls.model_fields.values())]
-        return bool(validators_of(cls)) or any(map(_is_users_factory, factories)) or any(map(callable, extras))
+        return any(map(_is_users_factory, factories)) or any(map(callable, extras))
     if dataclasses.is_dataclass(cls):
         return any(_is_users_factory(field.default_factory) for field in dataclasses.fields(cls))
     return False

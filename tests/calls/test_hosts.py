@@ -9,8 +9,10 @@ from stepwise.calls import hosts
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(hosts, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    clock = SimpleNamespace(now=0.0, busy=False)
+    monkeypatch.setattr(
+        hosts, "time", SimpleNamespace(monotonic=lambda: clock.now, process_time=lambda: clock.now * clock.busy)
+    )
     return clock
 
 
@@ -36,3 +38,9 @@ def test_a_queue_that_is_seen_again_narrows_the_host_for_longer(clock):
     clock.now += 301
     serve_in_turn(host, clock)
     assert narrowed_for(host, clock) == 10
+
+
+def test_a_delay_that_this_process_spent_computing_is_no_queue(clock):
+    host, clock.busy = hosts.Host(), True
+    serve_in_turn(host, clock)
+    assert host.room(8) == 8

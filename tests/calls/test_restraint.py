@@ -84,8 +84,9 @@ def test_the_critical_path_goes_first_when_capacity_is_short(same, model):
 
 
 @two_ways
-def test_on_a_server_with_one_slot_early_calls_stop_cutting_in(way, model):
+def test_on_a_server_with_one_slot_early_calls_stop_cutting_in(way, model, monkeypatch):
     """A server shows that it has one slot only by how it serves, so the first runs may learn it."""
+    monkeypatch.setattr("tests.support.traffic.LINGER_S", 0.4)  # well above the noise of a busy machine
     builder = row(say("a", model=model), say("b", "a", model=model), *(say(key, model=model) for key in "cd"))
     graph = stepwise.wrap(builder.compile())
     runs = [watch(graph, way, one_slot=True, linger="a b c d") for _ in range(3)]

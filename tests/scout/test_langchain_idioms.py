@@ -14,9 +14,9 @@ from langchain_core.prompts import PromptTemplate
 from langchain_core.runnables import ConfigurableField, RunnableBranch, RunnableLambda
 from langchain_core.tools import render_text_description, tool
 from langchain_text_splitters import RecursiveCharacterTextSplitter
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, ValidationError, field_validator
 
-from tests.support.harness import each, two_ways
+from tests.support.harness import each, invoked, two_ways
 from tests.support.steps import ask, chat, llm, row, say, search
 
 TUNABLE = llm.configurable_fields(temperature=ConfigurableField(id="temperature"))
@@ -163,3 +163,29 @@ def test_a_step_that_starts_an_event_loop_of_its_own(same):
         return row(say("a"), lambda state: {"b": asyncio.run(model.ainvoke("b go")).content})
 
     same(build, together="a b")
+
+
+class Picky(BaseModel):
+    fine: bool
+
+    @field_validator("fine")
+    @classmethod
+    def insist(cls, fine):
+        if not fine:
+            raise ValueError("it is not fine")
+        return fine
+
+
+@invoked
+def test_a_schema_with_validators_goes_early_and_they_apply(same):
+    def step(state):
+        score = llm.with_structured_output(Score).invoke("b go")
+        return {"b": score, "c": ask(f"c {score.points}")}
+
+    assert same(row(say("a"), step), together=["a b", "a c"]).results[-1]["b"] == ["Score", {"points": 10}]
+
+
+@invoked
+def test_a_validator_that_refuses_an_early_answer_raises_in_the_step(same):
+    step = lambda state: {"b": llm.with_structured_output(Picky).invoke("b unusual")}  # noqa: E731
+    same(row(say("a"), step), together="a b", raises=ValidationError)
