@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 import typing
 from collections.abc import Hashable
@@ -104,8 +105,10 @@ def _value(key: str, hint: Any) -> Any:
 
 
 def _missing_key(outlook: Outlook, graph: Any, so_far: dict[str, Any]) -> str | None:
-    key = outlook.error.args[0] if isinstance(outlook.error, KeyError) and outlook.error.args else None
-    return key if isinstance(key, str) and key in _hints(graph) and key not in so_far else None
+    """A prompt template's error quotes the keys that it lacks, before any other."""
+    said = str(outlook.error.args[0]) if isinstance(outlook.error, KeyError) and outlook.error.args else ""
+    named = (said, *re.findall(r"'(\w+)'", said))
+    return next((key for key in named if key in _hints(graph) and key not in so_far), None)
 
 
 def _waves(outlook: Outlook) -> list[Call]:

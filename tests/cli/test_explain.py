@@ -64,3 +64,9 @@ def test_a_chain_gains_nothing(command, tmp_path):
         "each, last", "last"
     )
     assert "Nothing runs early: 2 calls in a row" in explained(command, tmp_path, chain)
+
+
+def test_it_makes_up_the_keys_that_a_prompt_template_takes_from_the_state(command, tmp_path):
+    templated = APP.replace('llm.invoke(state["question"])', '(Prompt.from_template("{question}") | llm).invoke(state)')
+    text = explained(command, tmp_path, f"from langchain_core.prompts import ChatPromptTemplate as Prompt\n{templated}")
+    assert "5 calls in a row become 2" in text

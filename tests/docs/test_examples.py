@@ -22,7 +22,7 @@ from tests.docs.manual import PAGES, ROOT, blocks, name_of
 from tests.support.server import URL, server
 
 HERE = Path(__file__).parent
-LANGUAGES = {"", "python", "toml", "json", "sh", "text", "yaml", "ini"}
+LANGUAGES = {"", "python", "toml", "json", "sh", "text", "yaml", "ini", "console"}
 
 
 def pages_with(wanted):
@@ -105,7 +105,7 @@ def test_json_parses_and_quotations_are_current():
 
 
 def command_lines(block):
-    for line in block.text.replace("\\\n", " ").splitlines() if block.language in ("", "sh") else ():
+    for line in block.text.replace("\\\n", " ").splitlines() if block.language in ("", "sh", "console") else ():
         before, found, rest = line.partition("stepwise ")
         if found and all("=" in word or word in ("uv", "run", "$") for word in before.split()):
             yield shlex.split(rest.replace("[", "").replace("]", ""), comments=True)
