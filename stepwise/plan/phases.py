@@ -28,7 +28,8 @@ class Phases(NamedTuple):
 
 def phases(node: Node) -> Phases:
     span, left, known = node.span, node.work, []
-    for ms in (failed_ms(span), held_ms(span), span.network_ms or 0.0):
+    trip_ms = (span.network_ms or 0.0) / (1 + max(span.retries, 0))  # it is a sum over the attempts
+    for ms in (failed_ms(span), held_ms(span), trip_ms):
         known.append(min(max(ms, 0.0), left))
         left -= known[-1]
     if span.served and span.served.prefill_ms is not None:

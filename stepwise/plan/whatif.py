@@ -65,10 +65,10 @@ def _requests(node: Node) -> Iterator[Node]:
 def _travel(node: Node, span: Span, rtt_ms: float) -> float:
     """A shorter trip cannot save more than was measured of the network."""
     trip_ms = max(rtt_ms, -(node.work if span.network_ms is None else phases(node).network_ms))
-    again_ms = max(trip_ms, 0.0) * max(span.retries, 0)
+    again_ms = trip_ms * max(span.retries, 0)
     span.retry_ms += again_ms
     if span.network_ms is not None:
-        span.network_ms += trip_ms
+        span.network_ms += trip_ms + again_ms
     return trip_ms + again_ms
 
 

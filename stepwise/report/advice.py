@@ -68,7 +68,7 @@ def _draw(out: Console, findings: Sequence[Finding], *, named: bool) -> None:
         if words:
             say(out, words, indent=len(lead), lead="fix   ")
         for line in pasted:
-            say(out, line, indent=len(lead) + 6, wrap=False, style="cyan")
+            say(out, line, indent=len(lead) + 2, wrap=False, style="cyan")
 
 
 def draw_first(out: Console, findings: Sequence[Finding], limit: int) -> None:

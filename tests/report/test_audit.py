@@ -121,7 +121,7 @@ def test_a_saving_is_the_mean_over_all_runs_and_layers_come_in_order():
     traces = []
     for number in range(4):
         run = Run(within_ms=1e4)
-        run.asking("small", 0, 100, retries=1, retry_ms=40, network_ms=60, host="far")
+        run.asking("small", 0, 100, retries=1, retry_ms=40, network_ms=120, host="far")
         run.asking("large", 100, 1000, retries=number == 0, retry_ms=800 * (number == 0))
         traces.append(run.trace)
     found = [(each.code, each.step, each.saving_ms) for each in audit(traces)]

@@ -40,7 +40,7 @@ def test_the_split_follows_the_chain_that_set_the_total():
     step = run.step("a", 0, 1000)
     run.add("model", "m", run.add("tool", "t", step, 0, 100), 10, 90)
     run.add(
-        "model", "m", step, 150, 950, queue_ms=50, retries=1, retry_ms=200, network_ms=40, served=Served(held_ms=60)
+        "model", "m", step, 150, 950, queue_ms=50, retries=1, retry_ms=200, network_ms=80, served=Served(held_ms=60)
     )
     summary = summarise(run.trace)
     assert astuple(summary.split) == (500, 40, 100, 110, 200, 50)
