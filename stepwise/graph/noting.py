@@ -62,13 +62,17 @@ class Notes:
         node = step.level.nodes.get(step.name)
         if node is None or getattr(node, "ends", None) or not all(type(each) is ChannelWrite for each in node.writers):
             return  # the answer may choose the next step
-        edges = {entry.channel for each in node.writers for entry in each.writes if type(entry) is ChannelWriteEntry}
-        written = {name for name, _ in step.task.writes} - edges - {"__no_writes__"}
+        written = {name for name, _ in step.task.writes} - {"__no_writes__"}
+        written -= {name for name in _fixed_writes(node) if name.startswith(("branch:", "join:"))}  # its edges
         outputs = step.level.outputs
         if not written:
             span.gave = "nothing"
         elif step.level.parent is None and written <= state_keys(step.level.loop.specs).keys():
             span.gave = None if written & ({outputs} if isinstance(outputs, str) else set(outputs)) else "state"
+
+
+def _fixed_writes(node: Any) -> list[str]:
+    return [entry.channel for each in node.writers for entry in each.writes if type(entry) is ChannelWriteEntry]
 
 
 def _path(level: Level) -> str:

@@ -92,6 +92,8 @@ def supposing(summary: Summary) -> list[str]:
 
 def _savings(summary: Summary) -> list[Figure]:
     estimates = summary.estimates
+    if summary.serving.pooled_calls:
+        return [Figure("saved", "-", "pools save money, not time: see `stepwise cost`")]
     if estimates.on_saves_ms is None or estimates.speculate_saves_ms is None:
         plain = f"estimated: a plain run would take {duration(estimates.plain_ms)}"
         return [Figure("saved", duration(summary.saved_ms), plain if summary.saved_ms else "no call was sped up")]

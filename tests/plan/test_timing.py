@@ -7,6 +7,7 @@ from stepwise.plan.timing import timing
 from stepwise.plan.tree import grow
 from stepwise.report.summary import summarise
 from stepwise.trace.model import Needs, Span
+from stepwise.trace.served import Served
 from tests.plan.traces import Run, after, chain, diamond, observed
 
 
@@ -23,6 +24,13 @@ def test_early_calls_are_put_back_in_line_for_the_plain_time():
 def test_an_observed_run_estimates_both_modes():
     found = times(observed())
     assert (found.plain_ms, found.floor_ms, found.on_ms, found.speculate_ms) == (500, 400, 400, 300)
+
+
+@pytest.mark.parametrize(("pooled", "plain_ms"), [(None, 450), (2, 400)])
+def test_a_wait_that_calls_shared_is_not_counted_as_saved(pooled, plain_ms):
+    run = diamond()
+    run.trace.spans[3].served = Served(held_ms=50, pooled=pooled)
+    assert times(run).plain_ms == plain_ms
 
 
 def test_a_true_chain_has_no_slack():

@@ -42,7 +42,7 @@ def independent():
 
 def held():
     def second(state):
-        write(f"noted {state['a']}")  # the obstacle
+        write(f"noted {state['a']}")
         return {"b": ask(f"b {state['question']}")}
 
     return row(say("a"), second)

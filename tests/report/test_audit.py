@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from langgraph.func import entrypoint, task
 
 import stepwise
 from stepwise import plugins
@@ -13,6 +14,7 @@ from stepwise.trace.served import Served
 from tests.plan.traces import Run, after
 from tests.report import planted
 from tests.support.server import server
+from tests.support.steps import ask
 
 SLOW = {"linger": "a b c"}
 
@@ -86,7 +88,7 @@ def test_what_stepwise_already_overlaps_or_merges_is_not_listed():
 
 def test_a_held_call_points_at_the_line_that_holds_it():
     (finding,) = audit(recorded(planted.held, traffic=SLOW | {"lag_s": None}))
-    assert "the obstacle" in line_at(finding.site) or "/notes" in line_at(finding.site)
+    assert "/notes" in line_at(finding.site)
 
 
 def far(**fields):
@@ -144,6 +146,21 @@ def test_a_guard_whose_answer_holds_the_next_call_is_waited_for():
     assert audit([run.trace]) == []
     reply.needs = None
     assert [each.code for each in audit([run.trace])] == ["nobody-waits"]
+
+
+def test_what_a_workflow_returns_is_waited_for():
+    @task
+    def draft(question):
+        return ask(f"a {question}")
+
+    @entrypoint()
+    def workflow(question):
+        return ask(f"b {draft(question).result()}")
+
+    server.expect(lag_s=None)
+    with recorder.listen() as traces:
+        stepwise.wrap(workflow).invoke("q")
+    assert audit(traces) == []
 
 
 def test_pooled_background_calls_are_not_one_at_a_time():
