@@ -97,6 +97,7 @@ def test_by_keyboard_alone(show):
 
 def test_by_pointer(show):
     page = show(diamond())
+    expect(page.locator("#details")).to_contain_text("Tokens in30")
     page.locator("#row1 .twist").click()
     page.locator("#row2 .label").click()
     expect(page.locator("#details")).to_contain_text("Tokens in10")
@@ -121,14 +122,24 @@ def test_the_graph_and_its_critical_path(show):
     assert (page.locator(".arrow").count(), page.locator(".arrow.critical").count()) == (2, 1)
 
 
-def test_an_arrow_passes_through_a_step_too_quick_to_draw(show):
+def test_an_arrow_passes_through_a_request_too_quick_to_draw(show):
     run = Run(source="Jaeger")
     first = run.asking("first", 0, 1000, needs=after())
-    quick = run.asking("quick", 1000, 1001, needs=after(first))
+    quick = run.add("http", "quick", None, 1000, 1001, needs=after(first))
     run.asking("last", 1001, 2000, needs=after(quick))
     page = show(run)
     expect(page.locator(".box title").last).to_contain_text("Needs first.")
     expect(page.locator("section", has_text="Left out: 1")).to_contain_text("Every arrow is inferred")
+
+
+def test_a_critical_arrow_is_drawn_though_others_imply_it(show):
+    run = Run()
+    step = run.step("a", 0, 500)
+    read = run.add("tool", "t", step, 0, 100, needs=after())
+    slow = run.add("model", "m", step, 100, 500, needs=after(read))
+    run.asking("c", 600, 700, needs=after(slow, run.asking("b", 500, 600, needs=after(read))))
+    page = show(run)
+    assert (page.locator(".arrow").count(), page.locator(".arrow.critical").count()) == (3, 1)
 
 
 def test_histograms_count_every_run(show):

@@ -38,7 +38,7 @@ def page(trace: Trace, summary: Summary, others: Sequence[Trace] = ()) -> str:
         _section("Dependencies", _dependencies(tree, weights)),
         _section("Latency", tag("p.note", over), tag("div.histograms", charts)) if charts else None,
     ]
-    scripts = [waterfall.data(tree, weights), tag("script", Markup(script), type="module")]
+    scripts = [waterfall.data(tree, weights, summary), tag("script", Markup(script), type="module")]
     body = tag("body", verdict.heading(summary), tag("main", main), scripts)
     return f"<!doctype html>\n{tag('html', tag('head', head), body, lang='en')}\n"
 

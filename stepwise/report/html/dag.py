@@ -41,10 +41,11 @@ def draw(graph: nx.DiGraph[Box]) -> Markup:
     flow = _ACROSS if len(layers) <= MAX_ACROSS else _DOWN
     at, size = _positions(layers, flow)
     width, height = flow.xy(*size)
-    routes.sort(key=_is_critical)
+    critical = {edge for edge in graph.edges if graph.edges[edge].get("critical")}
+    routes.sort(key=lambda route: (route[0], route[-1]) in critical)  # drawn last, and so on top
     return tag(
         "svg",
-        (_arrow(route, at, flow) for route in routes),
+        (_arrow(route, at, flow, (route[0], route[-1]) in critical) for route in routes),
         (_box(box, graph, *flow.xy(*at[box])) for layer in layers for box in layer if isinstance(box, Box)),
         width=width,
         height=height,
@@ -93,11 +94,7 @@ def _positions(layers: list[list[Place]], flow: _Flow) -> tuple[dict[Place, Poin
     return at, (len(layers) * (flow.length + flow.gap) - flow.gap + 2 * MARGIN, breadth)
 
 
-def _is_critical(route: list[Place]) -> bool:
-    return all(place.critical for place in route if isinstance(place, Box))
-
-
-def _arrow(route: list[Place], at: dict[Place, Point], flow: _Flow) -> Markup:
+def _arrow(route: list[Place], at: dict[Place, Point], flow: _Flow, critical: bool) -> Markup:
     def point(along: float, across: float) -> str:
         return "{:.0f},{:.0f}".format(*flow.xy(along, across))
 
@@ -110,7 +107,7 @@ def _arrow(route: list[Place], at: dict[Place, Point], flow: _Flow) -> Markup:
         curve = f"C{point(middle, first)} {point(middle, last)} {point(end, last)}"
         parts.append(f"{'L' if parts else 'M'}{point(start, first)}{curve}")
     tip = " ".join((point(end, last - 4), point(end + head, last), point(end, last + 4)))
-    return tag(f"g.arrow.{'critical' * _is_critical(route)}", tag("path", d="".join(parts)), tag("polygon", points=tip))
+    return tag(f"g.arrow.{'critical' * critical}", tag("path", d="".join(parts)), tag("polygon", points=tip))
 
 
 def _box(box: Box, graph: nx.DiGraph[Box], x: float, y: float) -> Markup:

@@ -1,7 +1,7 @@
 """A run's dependencies, reduced to a graph that a person can read.
 
 A box is a step of one or two calls, or a call of a larger step. Only the longest are kept, and an arrow passes
-through those left out. An arrow that others imply is not drawn.
+through those left out. An arrow that others imply is not drawn, unless it is on the critical path.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import networkx as nx
 
@@ -18,7 +19,7 @@ from stepwise.trace.model import Needs
 
 MAX_BOXES = 60
 MAX_CALLS = 2
-SLIVER = 0.005  # of the longest box
+SLIVER = 0.005  # of the longest box; a bare request that is quicker is noise
 
 
 @dataclass(eq=False)
@@ -35,7 +36,8 @@ def reduce(tree: Tree, weights: dict[Node, Weight]) -> tuple[nx.DiGraph[Box], in
     boxes = [Box(node, step, weights[node].ms, weights[node].critical) for node, step in units]
     longest = sorted(boxes, key=lambda box: (not box.critical, -box.ms))
     least = SLIVER * max((box.ms for box in boxes), default=0.0)
-    bits = {box: 1 << at for at, box in enumerate([box for box in longest if box.ms >= least][:MAX_BOXES])}
+    notable = [box for box in longest if box.ms >= least or box.node.span.kind not in ("http", "function")]
+    bits = {box: 1 << at for at, box in enumerate(notable[:MAX_BOXES])}
     above = _ancestors(tree, boxes, bits)
     graph: nx.DiGraph[Box] = nx.DiGraph()
     graph.add_nodes_from(box for box in boxes if box in bits)
@@ -43,6 +45,9 @@ def reduce(tree: Tree, weights: dict[Node, Weight]) -> tuple[nx.DiGraph[Box], in
         earlier = [other for other in graph if above[box] & bits[other]]
         direct = [other for other in earlier if not any(above[each] & bits[other] for each in earlier)]
         graph.add_edges_from((other, box) for other in direct)
+    for other, box in pairwise(box for box in graph if box.critical):
+        if above[box] & bits[other]:
+            graph.add_edge(other, box, critical=True)
     return graph, len(boxes) - len(bits)
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from stepwise.plan.tree import Node, Tree
 from stepwise.report.html.markup import Markup, lines, tag
 from stepwise.report.html.weights import Weight
+from stepwise.report.summary import Summary
 from stepwise.report.text import nearby, printable
 from stepwise.trace.model import Span
 from stepwise.trace.scrub import environment_secrets, scrub_text
@@ -49,9 +51,14 @@ def frame(tree: Tree) -> list[Markup]:
     ]
 
 
-def data(tree: Tree, weights: dict[Node, Weight]) -> Markup:
+def data(tree: Tree, weights: dict[Node, Weight], summary: Summary) -> Markup:
     """As ASCII JSON with no "<", which nothing in it can end or turn into a comment."""
-    text = json.dumps(list(_rows(tree, weights)), separators=(",", ":")).replace("<", "\\u003c")
+    rows = list(_rows(tree, weights))
+    spent = {step.id: step.tokens for step in summary.steps} | {0: summary.tokens}
+    for row in rows:
+        if (tokens := spent.get(row["id"])) and tokens.input:
+            row |= {f"{name}_tokens": count for name, count in asdict(tokens).items() if count}
+    text = json.dumps(rows, separators=(",", ":")).replace("<", "\\u003c")
     return tag("script", Markup(text), id="spans", type="application/json")
 
 
