@@ -27,6 +27,7 @@ from tests.bench.soaking import faults, graphs, holdings, runs
 
 ROUNDS = 4  # memory is measured between them
 FAULT_S, CALM_S = 1.5, 1.5
+RUNS_IN_A_FAULT = 40  # so that a slow machine feels each one too
 RECOVERY_S = 2  # after a restart, a server may still be loading, or be left alone for having failed
 SETTLE_S = 10
 HUNG_S = 180
@@ -50,7 +51,10 @@ class Soak:
             time.sleep(CALM_S)
             self.callers.up_since |= dict.fromkeys(down, math.inf)
             with fault():
+                ended = self.callers.outcomes.total()
                 time.sleep(FAULT_S)
+                while self.callers.outcomes.total() < ended + RUNS_IN_A_FAULT:
+                    time.sleep(0.1)
             self.callers.up_since |= dict.fromkeys(down, time.monotonic() + RECOVERY_S)
             self.suffered[name] += 1
             self.count(traces)
@@ -118,8 +122,7 @@ def figures(soak, held, log):
     """Each as its name, its value, its target, and whether that is met."""
     callers, first, halfway, last = soak.callers, held[0], held[ROUNDS // 2], held[-1]
     for outcome in ("equal", "named error", "cancelled"):
-        count = sum(n for (_, kind), n in callers.outcomes.items() if kind == outcome)
-        yield f"runs: {outcome}", count, "some", count > 0
+        yield f"runs: {outcome}", callers.outcomes[outcome], "some", callers.outcomes[outcome] > 0
     yield "runs: anything else", len(callers.wrong), "0", not callers.wrong
     for use, count in soak.used.items():
         yield f"calls: {use}", count, "some", count > 0
@@ -141,8 +144,8 @@ def figures(soak, held, log):
 
 
 def report(soak, held, log):
-    for wrong, count in Counter(soak.callers.wrong).most_common(5):
-        print(f"\n{count} times, {wrong}")
+    for wrong in soak.callers.wrong[:10]:
+        print(wrong)
     for (_, line), count in log.lines.most_common(10):
         print(f"logged {count} times: {line}")
     print("named errors:", dict(soak.callers.errors))

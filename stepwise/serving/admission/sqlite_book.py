@@ -53,6 +53,8 @@ class SqliteBook:
                 return work(self._database or self._open())
             except (sqlite3.Error, OSError) as error:
                 if not getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                    if self._database:
+                        self._database.close()
                     self._database = None
                     raise Unavailable(f"{self.path}: {error}") from error
             await asyncio.sleep(0.001)
@@ -60,7 +62,11 @@ class SqliteBook:
     def _open(self) -> sqlite3.Connection:
         make_folder(self.path.parent)
         database = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
-        database.executescript(_SCHEMA)
+        try:
+            database.executescript(_SCHEMA)
+        except sqlite3.Error:
+            database.close()
+            raise
         self._database = database
         return database
 

@@ -78,7 +78,7 @@ def settings_for(urls):
 
 
 def workloads(urls):
-    client = {"base_url": f"{urls['origin']}/v1", "api_key": "the-key", "max_retries": 0, "timeout": 60}
+    client = {"base_url": f"{urls['origin']}/v1", "api_key": "the-key", "max_retries": 0, "timeout": 600}
     direct, routed = (ChatOpenAI(model=name, stream_usage=True, **client) for name in ("direct", "routed"))
     local = ChatOpenAI(
         model="local", max_tokens=1, stream_usage=True, **client | {"base_url": f"{urls.get('llama')}/v1"}

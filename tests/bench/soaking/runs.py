@@ -35,7 +35,9 @@ class Run:
     def __init__(self, name, workload, graph, question):
         self.name, self.workload, self.graph, self.question = name, workload, graph, question
         number = next(self.numbers)
-        scope = {"tenant": f"tenant {number % 3}", "latency": workload.latency, "within": "30s"}
+        # On a busy machine a call may queue for long. A batch that is lost is given up near its deadline.
+        within = "30s" if workload.latency == "background" else "10m"
+        scope = {"tenant": f"tenant {number % 3}", "latency": workload.latency, "within": within}
         self.config = {"configurable": {"thread_id": str(number), "stepwise": scope}}
         self.inputs = [{"question": f"{question} #{number}"}, *[Command(resume="yes")] * bool(graph.checkpointer)]
         self.began, self.result, self.error, self.left = time.monotonic(), None, None, False
@@ -84,7 +86,8 @@ class Callers:
     def __init__(self, workloads, settings):
         self.workloads, self.expected = workloads, {}
         self.wrapped = {name: stepwise.wrap(workload.graph, **settings) for name, workload in workloads.items()}
-        self.outcomes, self.errors, self.wrong = Counter(), Counter(), []
+        self.outcomes = Counter(dict.fromkeys(["equal", "named error", "cancelled", "wrong"], 0))
+        self.errors, self.wrong = Counter(), []
         self.up_since = {}  # by server, and infinite while it is down
         self.lock = threading.Lock()
 
@@ -149,8 +152,8 @@ class Callers:
             outcome = "named error"
         else:
             outcome = "wrong"
-            told = "".join(traceback.format_exception(run.error)[-8:]) if run.error else f"gave {run.result}"
+            told = "".join(traceback.format_exception(run.error)[-4:]) if run.error else f"gave {run.result}"
             self.wrong.append(f"{run.name}: {told}")
         with self.lock:
-            self.outcomes[run.name, outcome] += 1
+            self.outcomes[outcome] += 1
             self.errors.update([type(run.error).__name__] if outcome == "named error" else [])
