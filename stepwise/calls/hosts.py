@@ -46,6 +46,9 @@ class Host:
             most = min(most, self._width[0] - 1)
         return 0 if self.repeating else most - len(self.early)
 
+    def narrowed(self) -> bool:
+        return self._width is not None and time.monotonic() < self._width[1]
+
     def narrow(self, width: int, seconds: float = NARROW_FOR_S) -> None:
         until = (now := time.monotonic()) + seconds
         if self._width and now < self._width[1]:

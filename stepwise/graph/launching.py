@@ -55,6 +55,9 @@ class Launcher:
             lengths = chain_lengths({call.uid: call.needs for call in outlook.calls})
             ready.sort(key=lambda call: -lengths[call.uid])
         for call in ready:
+            if self._room(call) <= 0 and hosts.host(call.request.host).narrowed():
+                reason = f"{call.request.host} has refused calls or served them in turn, so fewer go early for a while"
+                self.run.recorder.decide(Decision("refused", False, "", reason))
             if self._room(call) <= 0 or not self._within_limits(call, outlook):
                 continue
             if outlook.guessing and (reason := self.guesses.refuses(call)):

@@ -18,7 +18,7 @@ from stepwise.libraries.messages import pending_message
 from stepwise.libraries.runnables import Mode
 from stepwise.scout import attributes, calling, containers, iteration, objects, operators
 from stepwise.scout.findings import Findings, Hold
-from stepwise.scout.knowledge import knows
+from stepwise.scout.knowledge import knows, pure
 from stepwise.scout.known.concurrency import Future
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import MISSING, Awaitable, Builtin, NotUnderstood, Raised, Unknown
@@ -179,3 +179,6 @@ def _inject(r: Reader, tool: Any, args: Any, injected: Any, runtime: Any) -> Any
 
 knows(f"{_NODE}._func")(partial(_run_all, Mode()))
 knows(f"{_NODE}._afunc")(lambda r, *args, **kwargs: Awaitable(partial(_run_all, Mode(True), r, *args, **kwargs)))
+
+# It raises only on a history that the agent's own loop cannot make.
+pure("langgraph.prebuilt.chat_agent_executor._validate_chat_history", kind=str)

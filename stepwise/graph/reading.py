@@ -148,7 +148,8 @@ class RunReader(Reader):
         self.found.calls.append(call)
         self.found.gap, self.busy = Effect.NONE, True
         if self.muted:
-            return pending(frozenset())
+            self.heap.new((value := pending(frozenset())).fields)  # the answer is the step's own to change
+            return value
         if made:
             call.made, call.entry, made.uid = True, made.entry, made.uid or call.uid
             made.span.site = made.span.site or (call.site and str(call.site))
