@@ -71,6 +71,11 @@ class Scope:
             self.chosen or latency is not None,
         )
 
+    def inside(self, outer: Scope) -> Scope:
+        """This scope, entered in a step that has `outer`: its constraints hold, and its class unless one is named."""
+        scope = self.narrowed(outer.restrictions, trusted=False)
+        return scope if scope.chosen else replace(scope, latency=outer.latency, within_s=outer.within_s)
+
     def under(self, defaults: Mapping[str, Any]) -> Scope:
         """This scope with the constraints in `defaults`, and with their class and deadline where it has none."""
         if not defaults:
@@ -121,7 +126,7 @@ def scope(
     regions: Collection[str] | None = None,
     pin: Pin | None = None,
 ) -> Iterator[None]:
-    """Apply to every wrapped run that starts inside the block. An inner scope cannot lift a constraint."""
+    """Apply to the wrapped runs and a step's calls in the block. An inner scope cannot lift a constraint."""
     given = dict(zip(_NAMES, (latency, within, tenant, local_only, regions, pin), strict=True))
     token = current.set(current.get().narrowed(given, trusted=True))
     try:

@@ -58,6 +58,9 @@ class Step(Protocol):
     @property
     def relay(self) -> Relay: ...
 
+    def scope_now(self) -> Scope:
+        """The step's scope, or one that its code has entered."""
+
     def expects_http(self) -> bool:
         """Whether the scout found that this step uses the body of an HTTP read."""
 
@@ -90,6 +93,10 @@ class Here(NamedTuple):
     retrieving: bool = False
     owner: object = None  # the model, tool or store being called, whose inner layers are the same call
     frames: tuple[FrameType, ...] = ()  # of the tasks and threads that led here
+
+    @property
+    def scope(self) -> Scope:
+        return self.step.scope_now()
 
     @property
     def early(self) -> Entry | None:

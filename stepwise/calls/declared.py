@@ -132,7 +132,7 @@ def tapped(function: Any) -> Any:
         return run(
             here,
             declared,
-            lambda: request_for("function", name, function, args, kwargs, here.step.scope.tenant),
+            lambda: request_for("function", name, function, args, kwargs, here.scope.tenant),
             send,
         )
 

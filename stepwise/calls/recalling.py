@@ -16,7 +16,7 @@ from stepwise.trace.served import Served
 async def through_cache(io: Sync, here: Here, entry: Entry, send: Callable[[], Any]) -> Any:
     request, step = entry.request, here.step
     lasting = request.lasting
-    if lasting is None or (shelf := step.relay.shelf(lasting.kind, step.scope)) is None:
+    if lasting is None or (shelf := step.relay.shelf(lasting.kind, here.scope)) is None:
         return await io.call(send)
 
     def decide(code: str, reason: str, *, applied: bool = False) -> None:

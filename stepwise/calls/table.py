@@ -74,12 +74,13 @@ class Table:
         self.arrivals = 0  # tells the scout that the real run moved while it was reading
         self.recalled: set[bytes] = set()  # the reads looked up in the cache across runs
         self.closed = False
+        self.over = False  # it is closed, and the steps that were still running have ended too
         self.parked = False  # its durable job is unwinding, and a call that went by the taps would be sent
 
     @property
     def left(self) -> bool:
         """Whether the taps have no more part in the run."""
-        return self.closed and not self.parked
+        return self.over and not self.parked
 
     def count(self, effect: Effect) -> None:
         if effect:

@@ -24,6 +24,7 @@ from stepwise.graph.warming import Warming
 from stepwise.libraries import patching
 from stepwise.plan.ahead import chain_lengths
 from stepwise.pooling.reach import delays, gathers
+from stepwise.scopes import Scope
 from stepwise.scout.findings import Foreseen
 from stepwise.trace.model import Decision
 
@@ -56,8 +57,8 @@ class Launcher:
             ready.sort(key=lambda call: -lengths[call.uid])
         for call in ready:
             if self._room(call) <= 0 and hosts.host(call.request.host).narrowed():
-                reason = f"{call.request.host} has refused calls or served them in turn, so fewer go early for a while"
-                self.run.recorder.decide(Decision("refused", False, "", reason))
+                why = f"{call.request.host} has refused calls or served them in turn, so fewer go early for a while"
+                self.run.recorder.decide(Decision("refused", False, "", why))
             if self._room(call) <= 0 or not self._within_limits(call, outlook):
                 continue
             if outlook.guessing and (reason := self.guesses.refuses(call)):
@@ -136,6 +137,9 @@ class Early:
         self.scope, self.heard = call.scope, bool(run.root.handlers)
         self.max_concurrency, self.wants_frames = None, False
         self.relay = relay_for(call.settings)
+
+    def scope_now(self) -> Scope:
+        return self.scope
 
     def queued(self, ms: float) -> None:
         """Nothing waits for an early call yet."""

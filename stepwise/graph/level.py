@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import dataclasses
 import hashlib
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Hashable
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from langgraph._internal._constants import CONF, CONFIG_KEY_RESUMING, PUSH
 from langgraph.constants import START
 from langgraph.errors import GraphDrained
+from langgraph.pregel import Pregel
 
 from stepwise import libraries, scopes
 from stepwise.calls.context import active
@@ -26,6 +27,7 @@ from stepwise.graph.marker import Marked
 from stepwise.graph.run import Run
 from stepwise.graph.state import runs_users_code, state_keys
 from stepwise.graph.step import Step
+from stepwise.libraries.threads import frames_above
 from stepwise.scopes import Scope
 from stepwise.settings import Settings
 
@@ -38,6 +40,8 @@ def open_level(loop: Any, *, is_async: bool) -> Level | None:
     parent = here.step.owner if here and isinstance(here.step, Step) else None
     asked = loop.config.get(CONF, {}).get("stepwise")
     scope = _scope(parent, marked, asked)
+    if parent and parent.settings.graphs:
+        scope = parent.settings.graph_scope(scope, marked.name if marked else _name_of_caller())
     if here and parent:
         settings = parent.settings.stricter(marked.settings) if marked else parent.settings
         return Level(parent.run, loop, settings, scope, parent, here, is_async=is_async)
@@ -54,15 +58,19 @@ def open_level(loop: Any, *, is_async: bool) -> Level | None:
     return level
 
 
+def _name_of_caller() -> str:
+    """A loop does not know its graph, whose `stream` or `astream` is entering it."""
+    graphs = (frame.f_locals.get("self") for frame in frames_above(sys._getframe())[:8])
+    return next(graph.get_name() for graph in graphs if isinstance(graph, Pregel))
+
+
 def _scope(parent: Step | None, marked: Marked | None, asked: Any) -> Scope:
     scope = scopes.current.get()
     if parent and scope is (parent.run.outer_scope or scopes.UNSET):
         scope = parent.scope
         asked = None if asked == parent.run.asked else asked  # or it would undo the setting of the parent's step
     elif parent:
-        scope = scope.narrowed(parent.scope.restrictions, trusted=False)
-        if not scope.chosen:
-            scope = dataclasses.replace(scope, latency=parent.scope.latency, within_s=parent.scope.within_s)
+        scope = scope.inside(parent.scope)
     scope = scope if asked is None else scope.narrowed(asked, trusted=False)
     return marked.settings.graph_scope(scope, marked.name) if marked else scope
 

@@ -218,8 +218,10 @@ def walk_from_start(
     walk.after = kwargs.get("interrupt_after") or graph.interrupt_after_nodes
     walk.settings = r.settings.stricter(graph.channels.settings) if isinstance(graph.channels, Marked) else r.settings
     walk.context = {"config": config, "resuming": False}
+    scope = r.context["scope"]
     if isinstance(marked := graph.channels, Marked):
-        walk.context["scope"] = marked.settings.graph_scope(r.context["scope"], marked.name)
+        scope = marked.settings.graph_scope(scope, marked.name)
+    walk.context["scope"] = r.settings.graph_scope(scope, graph.get_name()) if r.settings.graphs else scope
     asked = containers.find(r, config.get("configurable") or {}, "stepwise")
     if asked is not MISSING and asked is not r.foresight.run.asked:
         walk.context["rescoped"] = True

@@ -70,6 +70,7 @@ class Run:
         self._cancelled = self.table.close()
 
     async def close(self, io: Sync, error: BaseException | None, *, out_of_steps: bool) -> None:
+        self.table.over = True
         try:
             waits = [entry.done for entry in self._cancelled if not entry.done.done()]
             if waits and io.is_async:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from langgraph.constants import START
 
+from stepwise import scopes
 from stepwise.calls import spans
 from stepwise.calls.context import Here, current
 from stepwise.calls.relay import Relay
@@ -184,6 +185,14 @@ class Step:
 
     def queued(self, ms: float) -> None:
         self._queued_ms += ms
+
+    def scope_now(self) -> Scope:
+        entered = scopes.current.get()
+        return (
+            self.scope
+            if entered is self.level.variables.get(scopes.current, scopes.UNSET)
+            else entered.inside(self.scope)
+        )
 
     def expects_http(self) -> bool:
         if self.owner.verdict is None:

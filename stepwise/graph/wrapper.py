@@ -42,7 +42,8 @@ def wrap(graph: Graph, **options: Any) -> Graph:
         raise StepwiseError(f"wrap() takes a compiled LangGraph graph, not a {type(graph).__name__}. {advice}")
     options = (graph.channels.options if isinstance(graph.channels, Marked) else {}) | options
     settings = configuration.load(**options)
-    _check_gates(graph, settings.gates, certain="gates" in options)
+    _check_names(graph, "The gate", settings.gates, certain="gates" in options)
+    _check_names(graph, "The [steps] entry", tuple(settings.steps), certain=False)
     if (supported := prepare(settings)) is None:
         return graph
     wrapped = copy.copy(graph)
@@ -80,21 +81,21 @@ def _installed() -> str:
     return version("langgraph")
 
 
-def _check_gates(graph: Pregel[Any, Any, Any, Any], gates: tuple[str, ...], *, certain: bool) -> None:
-    """A gate from the environment or the file may be another graph's, unless it nearly names a step here."""
-    if not gates:
+def _check_names(graph: Pregel[Any, Any, Any, Any], what: str, names: tuple[str, ...], *, certain: bool) -> None:
+    """A name from the environment or the file may be another graph's, unless it nearly names a step here."""
+    if not names:
         return
     graphs = [graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True))]
     steps = sorted({name for each in graphs for name in getattr(each, "nodes", ()) if name != "__start__"})
-    for gate in gates:
-        if any(step == gate or fnmatchcase(step, gate) for step in steps):
+    for name in names:
+        if any(step == name or fnmatchcase(step, name) for step in steps):
             continue
-        near = difflib.get_close_matches(gate, steps, n=1, cutoff=0.75)
-        problem = f"The gate {gate!r} names no step of {graph.name}. "
+        near = difflib.get_close_matches(name, steps, n=1, cutoff=0.75)
+        problem = f"{what} {name!r} names no step of {graph.name}. "
         problem += f"Did you mean {near[0]!r}?" if near else f"Its steps are: {', '.join(steps[:30])}."
         if certain or near:
             raise StepwiseError(problem)
-        warn_once(f"gate {gate}", problem)
+        warn_once(f"{what} {name}", problem)
 
 
 @contextmanager

@@ -116,7 +116,7 @@ def _plan(streamed: bool, here: Here, original: Any, args: tuple[Any, ...], kwar
     schema = schema_of(given)
     try:
         if schema is None or builds_plainly(schema) or only_validates(schema):
-            request.key = key_for(model, messages, stop, given, streamed, here.step.scope.tenant)
+            request.key = key_for(model, messages, stop, given, streamed, here.scope.tenant)
             request.adapt = partial(_deliver, schema, manager)
     except Unkeyable:
         pass

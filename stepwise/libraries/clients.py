@@ -180,10 +180,10 @@ def keep_warm(connection: Any) -> None:
 def check_allowed(here: Here, host: str | None, name: str, client: Any = None) -> None:
     """`client` is given for a model call, which a route may send elsewhere."""
     step = here.step
-    if not step.scope.confined or step.relay.allows(host, step.scope):
+    if not here.scope.confined or step.relay.allows(host, here.scope):
         return
-    if not (client and step.relay.reroutes(name, step.scope) and on_httpx(client)):
-        raise StepwiseError(step.scope.refusal(f"{name} would go to {host or 'its provider'}"))
+    if not (client and step.relay.reroutes(name, here.scope) and on_httpx(client)):
+        raise StepwiseError(here.scope.refusal(f"{name} would go to {host or 'its provider'}"))
 
 
 def build(r: Reader, make: Any, args: list[Any], kwargs: dict[str, Any], kind: type | None = None) -> Any:

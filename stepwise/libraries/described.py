@@ -76,7 +76,7 @@ class _Described:
         call = self.call(args, kwargs)
         if call is None:
             return None
-        request, step = self.request(call, here.step.scope), here.step
+        request, step = self.request(call, here.scope), here.step
         if here.meter and call.kind in _MODELS and not (request.key and call.effect == "none"):
             return None  # a layer above is timing it already, and the table has no part in it
         request.describe = lambda value: {"output": None if call.kind == "embedding" else repr(value)}
@@ -91,7 +91,7 @@ class _Described:
             return patching.Plan(request, aside=here.aside or not request.key)
         if call.effect == "write" and call.kind == "retrieval":
             request.kind = "tool"
-            if shelf := step.relay.shelf("retrieval", step.scope):
+            if shelf := step.relay.shelf("retrieval", here.scope):
                 shelf.outdate()
         request.key = None
         return patching.Plan(request, writes=True)

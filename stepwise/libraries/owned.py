@@ -39,7 +39,7 @@ def plan(kind: Kind, here: Here, original: Any, args: tuple[Any, ...], kwargs: d
     declared = None if here.aside else declared_of(here.step.settings, owner)
     given = _given(owner, kwargs)
     if declared == "read_only":
-        request = request_for(kind, name, owner, args[1:], given, here.step.scope.tenant)
+        request = request_for(kind, name, owner, args[1:], given, here.scope.tenant)
         request.lasting = lasting.retriever(owner, args[1:], given) if kind == "retrieval" else None
         return Plan(request)
     request = Request(kind, name, describe=lambda value: {"input": repr((args[1:], given)), "output": repr(value)})

@@ -22,7 +22,7 @@ class HttpxLine(Line):
     def __init__(self, library: ModuleType, onward: Callable[[Any], Any], *, blocking: bool) -> None:
         here = current.get()
         assert here
-        super().__init__(here.step.scope, here.step.run.task, blocking=blocking)
+        super().__init__(here.scope, here.step.run.task, blocking=blocking)
         self._library, self._onward, self._here = library, onward, here
         self.graph, self.step = here.step.run.recorder.trace.graph, (here.early and here.early.step) or here.step.name
         self.early = bool(here.early)

@@ -169,7 +169,7 @@ def _plan(describe: Describe, here: Here, method: Any, args: tuple[Any, ...], kw
     request, identity = describe(args[0])
     if request.host:
         clients.check_allowed(here, request.host, request.name)
-    request.key = _key(identity, method, args[1:], kwargs, here.step.scope.tenant)
+    request.key = _key(identity, method, args[1:], kwargs, here.scope.tenant)
     request.lasting = _lasting(request, identity, method, args[1:], kwargs)
     if request.kind == "embedding":
         texts = next(iter((*args[1:], *kwargs.values())), None)
@@ -251,7 +251,7 @@ def _pending(request: Request, method: str, needs: Needs) -> Unknown:
 
 
 def _plan_write(here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> patching.Plan:
-    if shelf := here.step.relay.shelf("retrieval", here.step.scope):
+    if shelf := here.step.relay.shelf("retrieval", here.scope):
         shelf.outdate()
     return patching.Plan(Request("tool", f"{type(args[0]).__name__}.{method.__name__}"), writes=True)
 

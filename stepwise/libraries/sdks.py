@@ -66,7 +66,7 @@ def _key(resource: Any, method: Any, kwargs: dict[str, Any], tenant: str | None)
 
 
 def _plan(here: Here, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> patching.Plan | None:
-    key = _key(args[0], method, kwargs, here.step.scope.tenant)
+    key = _key(args[0], method, kwargs, here.scope.tenant)
     if here.meter and not key:  # a model class above is timing it already, and the table has no part in it
         return None
     request = _describe(args[0], kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
@@ -12,9 +13,11 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import RunnableParallel, RunnableSequence, RunnableWithFallbacks
 
-from stepwise.calls.context import Here, active, at
+from stepwise import scopes
+from stepwise.calls.context import Here, active, at, current
 from stepwise.calls.waiting import Sync
 from stepwise.libraries import patching
+from stepwise.scout.source import is_framework
 
 MAX_FRAMES = 120
 
@@ -38,19 +41,48 @@ async def _before_a_task(io: Sync, here: Here, send: Callable[[], Any], this: An
         return await send()
 
 
-def _carry(here: Here, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with at(here):
-        return function(*args, **kwargs)
+def _carrying(here: Here, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A new thread gets no context variables, so its calls would miss the table, and the scope's constraints."""
+    scope = scopes.current.get()
+
+    def carried(*args: Any, **kwargs: Any) -> Any:
+        token = scopes.current.set(scope)
+        try:
+            with at(here):
+                return function(*args, **kwargs)
+        finally:
+            scopes.current.reset(token)
+
+    return carried
+
+
+def _carry_into_threads() -> None:
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def start_in_run(self: Any) -> None:
+        # A library's threads, such as a pool's workers, go on to serve other runs.
+        if current.get() and not is_framework(sys._getframe(1).f_globals.get("__name__", "")) and (here := active()):
+            carried = _carrying(here, self.run)
+
+            def run() -> None:
+                del self.run  # or the thread would keep the whole run alive
+                carried()
+
+            self.run = run
+        start(self)
+
+    threading.Thread.start = start_in_run  # type: ignore[method-assign]
 
 
 def install() -> None:
+    _carry_into_threads()
     submit: Any = ThreadPoolExecutor.submit
 
     @functools.wraps(submit)
     def submit_in_run(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A pool's threads get no context variables, so their calls would miss the table."""
         here = active()
-        return submit(self, functools.partial(_carry, here, function) if here else function, *args, **kwargs)
+        return submit(self, _carrying(here, function) if here else function, *args, **kwargs)
 
     ThreadPoolExecutor.submit = submit_in_run  # type: ignore[method-assign]
     patching.tap_with(BaseChatModel, "agenerate", _before_a_task)

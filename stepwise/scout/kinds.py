@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar, cast
 
@@ -169,6 +169,7 @@ def hints_of(cls: type) -> dict[str, Any]:
 def unknown_of(hint: Any, needs: Needs = NOTHING) -> Unknown:
     """A pending value of a declared type."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = list if origin is Sequence else origin
     if origin in (typing.Annotated, typing.Required, typing.NotRequired):
         return unknown_of(arguments[0], needs)
     if origin is typing.Literal:

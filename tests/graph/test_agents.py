@@ -12,10 +12,10 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import tool
 from langgraph.graph import MessagesState
-from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt import ToolNode, create_react_agent
 
 import stepwise
-from tests.support.harness import GUESSING, invoked, streamed, synchronous
+from tests.support.harness import GUESSING, invoked, streamed, synchronous, two_ways
 from tests.support.steps import ask, llm, row, search, write
 
 HELLO = {"messages": ["agent hello"]}
@@ -145,3 +145,18 @@ def test_a_tool_that_needs_approval_waits_even_if_it_only_reads(same):
     graph = create_agent(llm, [price], middleware=[HumanInTheLoopMiddleware({"price": True})])
     seen = same(graph, given=HELLO, resume=[{"decisions": [{"type": "approve"}]}], linger="agent:end")
     assert [request.leg for request in seen.traffic.log if request.label == "price"] == [1]
+
+
+@two_ways
+@pytest.mark.filterwarnings("ignore:create_react_agent")
+@pytest.mark.parametrize(("create", "prompt"), [(create_agent, "system_prompt"), (create_react_agent, "prompt")])
+def test_agents_in_a_row_whose_tools_only_read_start_together(same, create, prompt):
+    def shout(text: str) -> str:
+        """Say it louder."""
+        return text.upper()
+
+    def expert(key):
+        agent = create(llm, [shout], **{prompt: f"{key} rules"})
+        return lambda state: {key: agent.invoke({"messages": [("user", state["question"])]})["messages"][-1].content}
+
+    same(row(*map(expert, "abc")), together="a b c")

@@ -72,7 +72,7 @@ async def _handle(
     sent, relay = _wire(library, transport, request), here.step.relay
     if request.method != "POST" or here.owner is wire.Client:
         return await wire.exchange(io, here, client, sent, send)
-    if relay.wants(sent.url, here.step.scope):
+    if relay.wants(sent.url, here.scope):
         onward = partial(send.func, transport)  # type: ignore[attr-defined]
 
         def relayed() -> Any:

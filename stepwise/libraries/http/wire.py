@@ -106,7 +106,7 @@ async def exchange(io: Sync, here: Here, client: Client, wire: Wire, send: Calla
         if not (here.within or wire.relayed):
             clients.check_allowed(here, clients.host_of(wire.url), "a model call")
         return await attempt(io, client, wire, send)
-    request = describe(wire, shared=here.retrieving and here.step.settings.merge, tenant=here.step.scope.tenant)
+    request = describe(wire, shared=here.retrieving and here.step.settings.merge, tenant=here.scope.tenant)
     if request.key and (here.retrieving or here.step.expects_http()):
         asking = Asking(io, here, request, partial(fetch, io, client, wire, send))
         reply = await asking.answer()

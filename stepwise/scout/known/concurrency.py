@@ -6,10 +6,12 @@ import contextvars
 from functools import partial
 from typing import Any
 
+from stepwise import scopes
 from stepwise.calls.request import Effect
 from stepwise.scout import calling, containers, iteration
 from stepwise.scout.findings import Limit
 from stepwise.scout.knowledge import add, knows
+from stepwise.scout.known.surroundings import variables_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import Awaitable, Builtin, Context, Facade, Raised, Unknown
 
@@ -126,8 +128,11 @@ class Pool(Context):
         self.keeps_context = keeps_context
 
     def do_submit(self, r: Reader, function: Any, /, *args: Any, **kwargs: Any) -> Future:
-        # A plain pool's threads start with no context variables, and so without the run's config.
-        context = r.context if self.keeps_context else r.context | {"variables": contextvars.Context(), "config": None}
+        # A plain pool's threads start without the run's config, and with no context variable but our scope.
+        bare = contextvars.Context()
+        if (scope := variables_of(r).get(scopes.current)) is not None:
+            bare.run(scopes.current.set, scope)
+        context = r.context if self.keeps_context else r.context | {"variables": bare, "config": None}
         with r.using(context=dict(context)):
             return Future(r, partial(calling.call, r, function, list(args), kwargs), self, self.workers)
 
