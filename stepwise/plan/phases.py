@@ -27,20 +27,21 @@ class Phases(NamedTuple):
 
 
 def phases(node: Node) -> Phases:
-    span, left, known = node.span, node.work, []
-    trip_ms = (span.network_ms or 0.0) / (1 + max(span.retries, 0))  # it is a sum over the attempts
-    for ms in (failed_ms(span), held_ms(span), trip_ms):
-        known.append(min(max(ms, 0.0), left))
-        left -= known[-1]
+    span, work = node.span, node.end - node.start
+    retry_ms = min(failed_ms(span), work)
+    wait_ms = min(held_ms(span), work - retry_ms)
+    trip_ms = max(span.network_ms or 0.0, 0.0) / (1 + max(span.retries, 0))  # it is a sum over the attempts
+    trip_ms = min(trip_ms, work - retry_ms - wait_ms)
+    left = work - retry_ms - wait_ms - trip_ms
     if span.served and span.served.prefill_ms is not None:
         prefill_ms = span.served.prefill_ms
     elif span.first_token_ms is not None:
-        prefill_ms = span.first_token_ms - sum(known)
+        prefill_ms = span.first_token_ms - (work - left)
     else:
         read = uncached(span) / READ_PER_WRITTEN
         prefill_ms = left * read / (read + max(span.output_tokens or 0, 1))
     prefill_ms = min(max(prefill_ms, 0.0), left)
-    return Phases(known[0], known[1], known[2], prefill_ms, left - prefill_ms)
+    return Phases(retry_ms, wait_ms, trip_ms, prefill_ms, left - prefill_ms)
 
 
 def held_ms(span: Span) -> float:

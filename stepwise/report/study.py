@@ -91,3 +91,11 @@ class Study:
     def site(self, place: Place) -> str | None:
         """The user's line that made the call, or else the step's first."""
         return place.node.span.site or place.outermost.span.site or self.trace.drawn.get(place.path)
+
+
+class Studied(list[Trace]):
+    """Traces that bring their studies through the audit hook, so that a huge run is analysed once."""
+
+    def __init__(self, *studies: Study) -> None:
+        super().__init__(study.trace for study in studies)
+        self.studies = studies

@@ -103,10 +103,11 @@ class Summary:
 
 
 def summarise(
-    trace: Trace, *, paused: Trace | None = None, warnings: Sequence[str] = (), findings: Sequence[Finding] = ()
+    trace: Trace | Study, *, paused: Trace | None = None, warnings: Sequence[str] = (), findings: Sequence[Finding] = ()
 ) -> Summary:
     """`paused` is the run that this one resumes."""
-    study = Study(trace, Prices(settings.load()))
+    study = trace if isinstance(trace, Study) else Study(trace, Prices(settings.load()))
+    trace = study.trace
     tree, answer = study.tree, verdict.answer(study)
     times, total = timing(tree), tree.root.got
     steps = rows(study, times.critical_path)

@@ -6,6 +6,8 @@ from stepwise import settings
 from stepwise.cli.viewer.choosing import uncollected, warn
 from stepwise.cli.viewer.exports import Exports
 from stepwise.report.audit import audit
+from stepwise.report.money import Prices
+from stepwise.report.study import Studied, Study
 from stepwise.report.summary import summarise
 from stepwise.report.terminal import render
 from stepwise.report.text import console
@@ -14,11 +16,12 @@ from stepwise.trace import readers, store
 
 @uncollected()
 def show_command(run: str | None, as_json: bool, exports: Exports) -> None:
-    home = settings.load().home
+    home = (in_force := settings.load()).home
     loaded = readers.load_one(run, home)
     beside = readers.load(run, home) if loaded.trace.resumed and run and os.path.exists(run) else []
     paused = store.paused_before(loaded.trace, beside) or store.find_paused(home, loaded.trace)
-    summary = summarise(loaded.trace, paused=paused, warnings=loaded.warnings, findings=audit([loaded.trace]))
+    study = Study(loaded.trace, Prices(in_force))
+    summary = summarise(study, paused=paused, warnings=loaded.warnings, findings=audit(Studied(study)))
     warn(summary.warnings)
     if as_json:
         print(summary.to_json())

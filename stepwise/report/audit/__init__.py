@@ -16,6 +16,8 @@ from stepwise.report.advice import LAYERS
 from stepwise.report.audit import context, decisions, distance, independent, repeated, waiting
 from stepwise.report.audit.case import Case, grouped
 from stepwise.report.figures import identity
+from stepwise.report.money import Prices
+from stepwise.report.study import Studied, Study
 from stepwise.trace.model import Trace
 
 FINDERS = (
@@ -51,6 +53,9 @@ def audit(traces: Sequence[Trace], *, by: Literal["time", "money"] = "time") -> 
 
 def stepwise_findings(traces: Sequence[Trace]) -> Iterator[Finding]:
     in_force = settings.load()
-    for (graph, *_), runs in grouped(sorted(traces, key=lambda trace: trace.started_at), identity).items():
+    prices = Prices(in_force)
+    studies = traces.studies if isinstance(traces, Studied) else [Study(trace, prices) for trace in traces]
+    oldest_first = sorted(studies, key=lambda study: study.trace.started_at)
+    for (graph, *_), runs in grouped(oldest_first, lambda study: identity(study.trace)).items():
         case = Case(graph, runs, in_force)
         yield from (replace(finding, graph=graph) for find in FINDERS for finding in find(case))

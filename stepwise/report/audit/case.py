@@ -11,11 +11,10 @@ from typing import TypeVar
 
 from stepwise.plan.phases import was_sent
 from stepwise.plan.tree import Node
-from stepwise.report.money import Prices
 from stepwise.report.study import Place, Study
 from stepwise.report.text import brief, counted, listed
 from stepwise.settings import Settings
-from stepwise.trace.model import Span, Trace
+from stepwise.trace.model import Span
 from stepwise.trace.outline import Answer, Outline, Question, recorded
 
 T = TypeVar("T")
@@ -59,11 +58,11 @@ class Seen:
 
 
 class Case:
-    def __init__(self, graph: str, runs: Sequence[Trace], settings: Settings) -> None:
-        self.graph, self.settings, self.prices = graph, settings, Prices(settings)
-        self.studies = [Study(trace, self.prices) for trace in runs]
-        self.inferred = any(trace.source for trace in runs)
-        self._room = min(MAX_OF_A_KIND, max(1, SPANS_REPLAYED // max(1, *(len(trace.spans) for trace in runs))))
+    def __init__(self, graph: str, studies: Sequence[Study], settings: Settings) -> None:
+        self.graph, self.studies, self.settings = graph, studies, settings
+        self.inferred = any(study.trace.source for study in studies)
+        longest = max(1, *(len(study.trace.spans) for study in studies))
+        self._room = min(MAX_OF_A_KIND, max(1, SPANS_REPLAYED // longest))
 
     @cached_property
     def asked(self) -> list[Seen]:

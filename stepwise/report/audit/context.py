@@ -184,7 +184,7 @@ def _finding(
     shares = {call: min(1.0, chars / _size(call)) for call, chars in cuts.items()}
 
     def usd(call: Seen) -> float | None:
-        rates = case.prices.rates(call.span, call.study.trace.started_at)
+        rates = call.study.prices.rates(call.span, call.study.trace.started_at)
         if rates is None or call.span.input_tokens is None:
             return None
         if cached:

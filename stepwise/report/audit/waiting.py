@@ -24,7 +24,7 @@ def unbatched(case: Case) -> Iterator[Finding]:
         return
 
     def usd(call: Seen) -> float | None:
-        rates = case.prices.rates(call.span, call.study.trace.started_at, tier="batch")
+        rates = call.study.prices.rates(call.span, call.study.trace.started_at, tier="batch")
         paid = call.study.cost([call.span.id])
         return None if rates is None or paid is None else paid - rates.of(*call.study.usage[call.span.id])
 
