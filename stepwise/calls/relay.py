@@ -56,13 +56,9 @@ class Line(ABC):
         self.scope, self.task = scope, task
         self.served = Served()  # facts for the call's span
         self.graph = self.step = ""  # the names of those that the call is made for
-        self._blocking = blocking
+        self.blocking = blocking
         self.early = False  # the scout started it, so if it fails the real run makes it again
         self.setup: tuple[Any, str, str | None] = None, "", None  # its client's certificates, proxy and socket
-
-    @property
-    def blocking(self) -> bool:
-        return self._blocking
 
     @property
     def ahead(self) -> bool:
@@ -84,9 +80,9 @@ class Line(ABC):
     async def wait(self, future: Future[T]) -> T:
         """The result of work on another thread, which is cancelled if the caller gives up."""
         try:
-            if self._blocking and self.scope.latency != "interactive":
+            if self.blocking and self.scope.latency != "interactive":
                 return self.task.sit_out(future)
-            return future.result() if self._blocking else await asyncio.wrap_future(future)
+            return future.result() if self.blocking else await asyncio.wrap_future(future)
         finally:
             future.cancel()
 

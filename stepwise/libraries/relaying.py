@@ -41,7 +41,7 @@ class HttpxLine(Line):
 
     async def wait(self, future: Future[T]) -> T:
         early = self._here.early
-        if not (early and self._blocking):
+        if not (early and self.blocking):
             return await super().wait(future)
         early.abort = future.cancel  # type: ignore[assignment]
         try:
@@ -55,7 +55,7 @@ class HttpxLine(Line):
 
     async def through(self, native: Any) -> Any:
         self._native = native
-        self._content = native.read() if self._blocking else await native.aread()
+        self._content = native.read() if self.blocking else await native.aread()
         timeout_s = native.extensions.get("timeout", {}).get("read")
         response = await self._here.step.relay.handle(
             Request(str(native.url), dict(native.headers), self._content, timeout_s), self
@@ -65,7 +65,7 @@ class HttpxLine(Line):
         headers = dict(response.headers)
         if headers.pop("content-encoding", None) or response.status != 200:
             headers.pop("content-length", None)
-        stream = _outgoing(self._library, self._blocking)(response.body)
+        stream = _outgoing(self._library, self.blocking)(response.body)
         return self._library.Response(response.status, headers=headers, stream=stream)
 
     async def send(self, request: Request) -> Response:
@@ -76,8 +76,8 @@ class HttpxLine(Line):
             native = self._library.Request(
                 "POST", native.url, headers=headers, content=request.body, extensions=native.extensions
             )
-        reply = self._onward(native) if self._blocking else await self._onward(native)
-        return Response(reply.status_code, reply.headers, _Incoming(reply, self._blocking))
+        reply = self._onward(native) if self.blocking else await self._onward(native)
+        return Response(reply.status_code, reply.headers, _Incoming(reply, self.blocking))
 
     def decide(self, code: str, applied: bool, reason: str, fix: str | None = None) -> None:
         step, early = self._here.step, self._here.early

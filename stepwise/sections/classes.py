@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from stepwise.scopes import UNSET, Latency, Pin
+from stepwise.scopes import UNSET, Latency, Pin, seconds
 from stepwise.sections.base import Duration, Section
 
 DEADLINES: dict[Latency, str] = {"interactive": "60s", "near_real_time": "5m", "background": "24h"}
@@ -41,3 +41,10 @@ class Class(Section):
     max_queue: int = Field(default=10_000, ge=1)
     first_token_timeout: Duration | None = None
     hedge: bool = False
+
+    @field_validator("first_token_timeout")
+    @classmethod
+    def _check_timeout(cls, timeout: str | None) -> str | None:
+        if timeout and not seconds(timeout):
+            raise ValueError("no call could meet it; write a longer time, or leave it out")
+        return timeout

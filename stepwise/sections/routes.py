@@ -65,7 +65,7 @@ class Endpoint(Section):
     @classmethod
     def _check_url(cls, url: str) -> str:
         parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", url):
             raise ValueError("write a URL such as http://127.0.0.1:8080/v1")
         if parts.username is not None or parts.query or parts.fragment:
             raise ValueError("a URL takes no credentials or query; name the key's variable in api_key_env")

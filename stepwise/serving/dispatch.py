@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from concurrent.futures import Future
 from contextlib import suppress
@@ -53,7 +54,8 @@ async def dispatch(settings: Settings, request: Request, line: Line) -> Response
         return refusal(400, str(error))
     if form is None or not body:
         return await line.send(request)
-    call = Call(settings, request, form, body, line)
+    loop = asyncio._get_running_loop()
+    call = Call(settings, request, form, body, line, loop, loop if line.blocking else None)
     if target and target.name and (route := targets.route_for(settings, call.model)):
         return await on_loop(_route(call, route), line)
     send: direct.Send = partial(line.send, request)

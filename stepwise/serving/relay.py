@@ -14,7 +14,6 @@ from functools import cache
 from stepwise import plugins
 from stepwise.calls.relay import Line, Request, Response, Shelf
 from stepwise.errors import StepwiseError
-from stepwise.extras import require
 from stepwise.libraries.clients import host_of
 from stepwise.scopes import Scope, seconds
 from stepwise.sections.routes import KINDS
@@ -34,7 +33,7 @@ def prepare(settings: Settings) -> None:
                 "Correct it, or install the plugin that offers it."
             )
     if settings.redis_url:
-        require("redis.asyncio", extra="redis", purpose="The setting redis_url")
+        importlib.import_module("stepwise.serving.admission.redis_book").library()
     if settings.endpoints or settings.cache_retrievals or settings.cache_embeddings:
         _load()
 

@@ -25,6 +25,8 @@ PROVIDERS: dict[str, Literal["openai", "anthropic"]] = {
     "https://api.anthropic.com/": "anthropic",
 }
 KEY_HEADERS = ("authorization", "x-api-key")
+_OF_THE_KEY = (*KEY_HEADERS, "openai-organization", "openai-project")
+_OF_THE_CLIENT = ("host", "accept-encoding")
 
 llama_hosts: set[str | None] = set()  # those that said so in a reply
 
@@ -99,8 +101,9 @@ def routed(name: str, endpoint: Endpoint, request: Request, form: Format) -> Tar
     if form == "responses" and endpoint.kind == "openai" and (same_server or endpoint.url.startswith(OPENAI)):
         theirs = form
     headers = {}
-    if same_server and not endpoint.api_key_env:
-        headers = {key: value for key, value in request.headers.items() if key in KEY_HEADERS}
+    if same_server:
+        replaced = _OF_THE_CLIENT + (_OF_THE_KEY if endpoint.api_key_env else ())
+        headers = {key: value for key, value in request.headers.items() if key not in replaced}
     if form == theirs == "messages":  # they say how the body is meant, and what shape of answer is expected
         headers |= {
             key: request.headers[key] for key in ("anthropic-beta", "anthropic-version") if key in request.headers

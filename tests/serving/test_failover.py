@@ -198,3 +198,18 @@ def test_the_codes_own_connection_outlasts_a_slow_step(desk, tmp_path, monkeypat
 
     run(work, keep_warm=keep_warm)
     assert near.connections == connections
+
+
+def test_an_error_under_a_200_is_a_fault(desk):
+    assert ask(fleet(near=desk(script=[(200, {}, "upstream failed")]), far=desk("far")), "Hello")[0] == ["far"]
+
+
+def test_a_hedge_keeps_to_a_limit_on_tasks(desk):
+    near, far = desk("near"), desk("far")
+    hedged = {"classes": {"interactive": {"hedge": True}}, "hedge_budget": 1}
+    options = fleet(near=(near, {"slots": 1}), far=(far, {"tasks_per_minute": 1}))
+    ask(options | {"routes": [{"models": ["*"], "interactive": ["near"]}]}, *["warm"] * 8)
+    near.service_s = 0.5
+    for _ in range(3):
+        ask(options | hedged, "slow")
+    assert len(far.arrived) == 1

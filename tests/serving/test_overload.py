@@ -237,3 +237,33 @@ def test_early_calls_keep_to_the_slots_and_are_each_sent_once(desk, way, slots):
     options = fleet(near=(near, {"slots": slots}), shared={"classes": {"interactive": {"overload": "stable"}}})
     seen = watch(stepwise.wrap(builder.add_edge(START, "all").compile(), **options), way, {}, {})
     assert not seen.error and near.most_busy <= slots and len(near.arrived) - len(near.dropped) == 6
+
+
+@pytest.mark.parametrize("limit", ["slots", "tasks"])
+def test_a_sync_call_on_an_event_loop_does_not_wait_for_that_loops_places(desk, limit):
+    near = desk("near", held={"async"})
+    model, options = chat(near.url), fleet(near=(near, {limit: 1})) | {"routes": []}
+
+    async def step(state):
+        return {"result": await model.ainvoke("async") if state["result"] else model.invoke("sync")}
+
+    graph = stepwise.wrap(StateGraph(Work).add_node(step).add_edge(START, "step").compile(), **options)
+
+    async def both():
+        others = asyncio.gather(*(graph.ainvoke({"result": True}) for _ in range(2)))
+        await asyncio.to_thread(eventually, lambda: near.arrived and in_doors("lanes"))
+        await graph.ainvoke({"result": False})
+        near.release()
+        await others
+
+    asyncio.run(both())
+    assert near.arrived == ["async", "sync", "async"]
+    eventually(lambda: not in_doors("running"))
+
+
+def test_one_models_429_does_not_bar_another(desk):
+    near = desk("near", script=[(429, {"retry-after": "600"}, "spent")])
+    options = fleet(near=(near, {"model": "nano"})) | {"routes": []}
+    with pytest.raises(openai.RateLimitError):
+        run(lambda: chat(near.url, model="one").invoke("Hello"), **options)
+    assert run(lambda: chat(near.url, model="two").invoke("Hello"), **options)[0].content

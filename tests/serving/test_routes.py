@@ -288,6 +288,8 @@ def ladder(rung):
         (ladder("wait 5 parsecs"), "routes.0.degrade.*not a duration"),
         ({"redis_url": "http://:secret@127.0.0.1"}, "redis_url"),
         ({"redis_url": "redis://me:secret"}, "redis_url"),
+        ({"classes": {"interactive": {"first_token_timeout": "0s"}}}, "first_token_timeout"),
+        (routed(kind="openai", url="http://127.0.0.1\t/v1"), "write a URL"),
         (routed(kind="openai"), "takes a url"),
         (routed(kind="openai", url="127.0.0.1:8080"), "write a URL"),
         (routed(kind="openai", url="http://me:secret@127.0.0.1"), "api_key_env"),
@@ -299,3 +301,12 @@ def test_bad_settings(options, words):
     with pytest.raises(stepwise.StepwiseError, match=words) as caught:
         run(lambda: None, **options)
     assert "secret" not in str(caught.value)
+
+
+def test_the_callers_headers_reach_their_own_server_and_no_other(strict):
+    own, other = strict(), strict()
+    model = chat(own.url, organization="org-1", default_headers={"x-gateway": "pass"})
+    for server in (own, other):
+        ask("invoke", model, "Hello", routed(kind="openai", url=server.url))
+    ours, theirs = (json.dumps(server.seen[0][1]) for server in (own, other))
+    assert all(word in ours and word not in theirs for word in ("org-1", "x-gateway", "the-callers-key"))

@@ -24,6 +24,7 @@ from stepwise.serving.llama.launch import free_port
 from stepwise.serving.routing import metrics
 from stepwise.serving.routing.books import ledger_for
 from stepwise.serving.routing.figures import Snapshot
+from stepwise.serving.targets import key_of
 from tests.serving.crowd import ask, eventually, fleet, in_doors
 
 CALLER = """
@@ -179,3 +180,26 @@ def test_a_ledger_of_version_1_is_read(home):
     assert not Share.from_json(read("calls/near"), time.time()).everyone.calls
     assert Snapshot.model_validate_json(read("status")).calls == {"served": {"interactive": 7}}
     assert json.loads(read("pin/thread")) == {"endpoint": "near", "version": "big-1"}
+
+
+def test_a_refusal_does_not_rest_on_an_old_view_of_another_process(desk, crowd):
+    near = desk("near")
+    options = fleet(shared={"classes": {"interactive": {"overload": "stable"}}}, near=(near, {"slots": 2}))
+    loaded = settings.load(**options)
+    group = f"calls/{key_of('near', loaded.endpoints['near'])}"
+
+    def publish(waiting):
+        share = Share(at=time.time(), waiting=[0, waiting, 0, 0, 0, 0, 0])
+        threads.submit(ledger_for(loaded).write(group, "another", share.to_json(), 60)).result()
+
+    publish(50)
+    ask(options, "one")
+    assert crowd.ask(options, "two").exception()
+    publish(0)
+    eventually(lambda: not crowd.ask(options, "three").exception())
+
+
+def test_a_redis_url_that_its_client_rejects_costs_only_the_sharing(desk, caplog):
+    url = f"redis://:the-password@127.0.0.1:{free_port()}/0?ssl=true"
+    assert ask(fleet(near=(desk("near"), {"slots": 1}), shared={"redis_url": url}), "Hello")[0] == ["near"]
+    assert "redis_url" in caplog.text and "the-password" not in caplog.text

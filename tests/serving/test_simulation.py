@@ -202,3 +202,15 @@ def test_a_place_that_its_caller_never_took_up_is_freed_at_an_endpoint_with_no_l
                 await asyncio.sleep(0.05)
 
     asyncio.run(cancelled_as_it_entered())
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_on_one_slot_due_work_and_people_take_turns(processes):
+    world, people = World(Limits(Room(1), 0.25), processes), [ticket(now=START + 0.5) for _ in range(3)]
+    for _ in range(30):
+        world.arrive(world.gates[0], ticket("background", within=40, yields=True))
+    for person in people:
+        world.at(START + 0.5, lambda person=person: world.arrive(world.gates[-1], person))
+    world.run()
+    order = "".join("p" if call in people else "j" for _, call in world.sent).rstrip("j")
+    assert order.count("p") == 3 and "jj" not in order and "ppp" not in order  # another process hears a tick late

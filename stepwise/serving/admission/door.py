@@ -69,6 +69,15 @@ class Door:
             self.gate.promote(ticket)
             self.stir()
 
+    def excuse(self, loop: object, own: Ticket | None) -> None:
+        """A sync call is blocking this loop, so it must not wait for the loop's calls. They go on uncounted."""
+        for ticket in [
+            each for each in (*self.gate.running, *self.gate.lanes) if each.loop is loop and each is not own
+        ]:
+            if (admitted := self._waiters.get(ticket)) and not admitted.done():
+                admitted.set_result(True)
+            self.leave(ticket)
+
     def on_preemption(self, ticket: Ticket, stop: Callable[[], None] | None) -> None:
         """Say how to stop a call that yields, or with None that it no longer can be."""
         if stop is None:

@@ -38,7 +38,7 @@ class Gate:
         self.share = Share(waiting=self.lanes.counts)
         self.others: Sequence[Share] = ()  # as last seen
         self.allowances: dict[str, Allowance] = {}
-        self._started_at = 0.0
+        self._started_at = self._due_started_at = 0.0
 
     def add(self, ticket: Ticket, now: float) -> None:
         ticket.arrived = now
@@ -96,12 +96,16 @@ class Gate:
         )
 
     def _age(self, now: float) -> None:
-        if patient := [head for head in self.lanes.heads() if head.patient and not (head.early or head.due)]:
-            queued = sum(sum(share.waiting[PATIENT:]) for share in (self.share, *self.others))
-            room = self.limits.patient_room
+        """Where no slot is reserved, due calls and people take turns."""
+        if patient := [head for head in self.lanes.heads() if head.patient and not head.early]:
+            shares, room = (self.share, *self.others), self.limits.patient_room
+            queued = sum(sum(share.waiting[PATIENT:]) for share in shares)
+            owed = room.calls == self.limits.room.calls < math.inf and any(share.waiting[PERSON] for share in shares)
+            owed &= self._due_started_at >= max(share.person_at for share in shares)
             for head in patient:
                 each_s = max(head.service_s / room.calls, 60 / room.requests, 60 * head.tokens / room.tokens)
-                head.due = now >= min(head.due_at, head.deadline - HASTE * (head.service_s + queued * each_s))
+                due_at = min(head.due_at, head.deadline - HASTE * (head.service_s + queued * each_s))
+                head.due = now >= due_at and not owed
 
     def _obstacle(self, ticket: Ticket, now: float) -> Obstacle | None:
         allowance = self.allowances.get(ticket.account)
@@ -134,6 +138,8 @@ class Gate:
         self.lanes.remove(ticket)
         self.lanes.served(ticket)
         ticket.started = self._started_at = now
+        if ticket.due:
+            self._due_started_at = now
         self.running.add(ticket)
         self._count(ticket, 1)
         if self.limits.room.metered:

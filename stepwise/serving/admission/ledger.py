@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from stepwise.errors import StepwiseError, log
@@ -42,6 +43,7 @@ class Ledger:
         self.book = book
         self._resting_until = 0.0
         self._broken = False
+        self._mending: asyncio.Task[None] | None = None
 
     async def read(self, group: str) -> Rows:
         return await self._attempt(lambda book: book.read(group)) or {}
@@ -63,11 +65,13 @@ class Ledger:
             decide({})
 
     async def _attempt(self, work: Callable[[Book], Awaitable[T]]) -> T | None:
-        if self.book is None or time.monotonic() < self._resting_until:
+        if self.book and self._broken and not self._mending and time.monotonic() >= self._resting_until:
+            self._mending = asyncio.create_task(self._mend(self.book))
+        if self.book is None or self._broken:
             return None
         try:
             async with asyncio.timeout(WAIT_S):
-                result = await work(self.book)
+                return await work(self.book)
         except (Unavailable, TimeoutError) as error:
             if not self._broken:
                 log.warning(
@@ -78,5 +82,11 @@ class Ledger:
                 )
             self._broken, self._resting_until = True, time.monotonic() + REST_S
             return None
-        self._broken = False
-        return result
+
+    async def _mend(self, book: Book) -> None:
+        """No call waits to learn whether it is back."""
+        with suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(WAIT_S):
+                await book.write("alive", "", "", 1)
+            self._broken = False
+        self._mending, self._resting_until = None, time.monotonic() + REST_S

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from stepwise.extras import require
@@ -35,12 +36,10 @@ if redis.call('GET', KEYS[2]) == ARGV[1] then redis.call('DEL', KEYS[2]) end
 
 
 class RedisBook:
-    fix = "Check that the server in redis_url is up."
+    fix = "Check redis_url, and that its server is up."
 
     def __init__(self, url: str) -> None:
-        self._redis = require("redis.asyncio", extra="redis", purpose="The setting redis_url")
-        client = self._redis.from_url(url, decode_responses=True)
-        self._scripts = {script: client.register_script(script) for script in (_READ, _WRITE)}
+        self._url = url
 
     async def read(self, group: str) -> Rows:
         return dict(await self._run(_READ, group, "", 0))
@@ -57,5 +56,14 @@ class RedisBook:
         key = f"{PREFIX}{{{group}}}"  # the braces keep a hash and its lock on one node of a cluster
         try:
             return await self._scripts[script]([key, f"{key}:lock"], arguments)
-        except (self._redis.RedisError, OSError) as error:
+        except Exception as error:  # a bad option in the URL raises anything, and may quote the password
             raise Unavailable(f"Redis: {type(error).__name__}") from error
+
+    @cached_property
+    def _scripts(self) -> dict[str, Any]:
+        client = library().from_url(self._url, decode_responses=True)
+        return {script: client.register_script(script) for script in (_READ, _WRITE)}
+
+
+def library() -> Any:
+    return require("redis.asyncio", extra="redis", purpose="The setting redis_url")

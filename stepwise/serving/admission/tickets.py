@@ -28,6 +28,7 @@ class Ticket:
     account: str = ""  # whose limits at the provider it counts against
     early: bool = False
     yields: bool = False  # whether it can be stopped and sent again unseen
+    loop: object = None  # the caller's event loop, if the place is given back only when that runs
     number: int = field(default_factory=_numbers.__next__)
     arrived: float = 0.0
     started: float | None = None

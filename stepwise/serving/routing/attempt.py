@@ -103,11 +103,11 @@ class Attempt:
                 raise self._judge(response, await read_all(response.body))
             reading = self._reading = Reading(response)
             await reading.to_first_token()
-        self._station.hedging.learn(call.streamed, time.monotonic() - self._began)
         if held_whole or not reading.streamed:
             await reading.to_end()
-        if reading.streamed and (reading.drained or not reading.begun) and (reading.error or not reading.ended):
+        if reading.error or (reading.drained and not reading.ended):
             raise self._cut_off(reading.error)
+        self._station.hedging.learn((call.scope.latency, call.streamed), time.monotonic() - self._began)
         self._station.health.answered()
         return reading
 

@@ -34,6 +34,8 @@ class Call:
     form: Format
     body: Json
     line: Line
+    loop: asyncio.AbstractEventLoop | None = None  # the caller's
+    blocked_loop: asyncio.AbstractEventLoop | None = None  # the same, if this is a sync call made on it
 
     @property
     def scope(self) -> Scope:

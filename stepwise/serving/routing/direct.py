@@ -112,7 +112,7 @@ class _Attended:
     def _leave(self) -> None:
         if self._open:
             self._open = False
-            submit(self._settle(time.time() - (self._ticket.started or 0)))
+            submit(self._settle(time.time() - (self._ticket.started or self._ticket.arrived)))
 
     async def _settle(self, took_s: float) -> None:
         call, station, reading = self._call, self._station, self._reading

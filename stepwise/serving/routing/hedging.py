@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -11,6 +11,7 @@ from stepwise.calls.relay import Response
 
 SAMPLES, LEAST_SAMPLES = 200, 8
 MOST_CREDIT = 10.0
+Sort = tuple[str, bool]  # the class, and whether it is streamed
 Trying = Coroutine[Any, Any, Response]
 
 
@@ -18,15 +19,15 @@ class Hedging:
     """One endpoint's times to a first token, and the hedges that its calls have earned."""
 
     def __init__(self) -> None:
-        self._times: dict[bool, deque[float]] = {streamed: deque(maxlen=SAMPLES) for streamed in (False, True)}
+        self._times: defaultdict[Sort, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
         self._credit = 0.0
 
-    def learn(self, streamed: bool, first_token_s: float) -> None:
-        self._times[streamed].append(first_token_s)
+    def learn(self, sort: Sort, first_token_s: float) -> None:
+        self._times[sort].append(first_token_s)
 
-    def delay_s(self, streamed: bool) -> float | None:
+    def delay_s(self, sort: Sort) -> float | None:
         """The 95th percentile, kept near the median: where one call in twenty stalls, it is a stall itself."""
-        times = sorted(self._times[streamed])
+        times = sorted(self._times[sort])
         if len(times) < LEAST_SAMPLES:
             return None
         usual_s = times[len(times) // 2]

@@ -143,7 +143,7 @@ class Journey:
         delay_s = None
         if call.policy.hedge and not call.acts:
             station.hedging.earn(call.settings.hedge_budget)
-            delay_s = station.hedging.delay_s(call.streamed)
+            delay_s = station.hedging.delay_s((call.scope.latency, call.streamed))
         try:
             trying = attempt.run()
             response = await (trying if delay_s is None else race(trying, delay_s, lambda: self._hedge(option, found)))
@@ -173,8 +173,7 @@ class Journey:
 
         async def hedge() -> Response:
             attempt, station = self._attempt(offer), offer.option.station
-            if not await station.door.enter(offer.ticket, 0):
-                raise Busy(call, station.name, 0)
+            await station.enter(call, offer.ticket, 0)
             station.figures.count(call, "hedged")
             call.line.served.hedged = True
             call.line.decide("route.hedged", True, f"A slow call to {slow.station.name!r} was sent a second time.")

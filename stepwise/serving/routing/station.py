@@ -61,10 +61,10 @@ class Station:
         slots = 1 if endpoint.kind == IN_PROCESS else endpoint.slots
         room = _room(slots, endpoint.total_context, endpoint.requests_per_minute, endpoint.tokens_per_minute)
         pauses = self.is_llama if endpoint.pause_background is None else endpoint.pause_background
-        # Each process has its own in-process model.
-        self.door = Door(Limits(room, reserve, pauses), Ledger(None) if endpoint.path else ledger, f"calls/{self.key}")
+        among = shared(Ledger, None) if endpoint.path else ledger  # each process has its own in-process model
+        self.door = shared(Door, Limits(room, reserve, pauses), among, f"calls/{self.key}")
         task_room = _room(endpoint.tasks, None, endpoint.tasks_per_minute, None)
-        self.task_door = Door(Limits(task_room, reserve), ledger, f"tasks/{self.key}")
+        self.task_door = shared(Door, Limits(task_room, reserve), ledger, f"tasks/{self.key}")
         self.figures = Figures(name, endpoint, self.key, ledger, (self.door, self.task_door), self.health, self.pace)
         metrics.register()
 
@@ -74,14 +74,18 @@ class Station:
             first = self.is_llama and not self.health.checked
             wait_s = FIRST_LOOK_S if first else 0 if self.health.up else RECOVERY_LOOK_S
             await self.health.look(partial(self._probe, target), wait_s)
-        if compared:
-            await self.door.refresh()
+        for door in (self.door, self.task_door):
+            if compared or door.gate.others:
+                await door.refresh()
 
     def ticket(self, call: Call, target: Target, service_s: float) -> Ticket:
         tokens = call.prompt_tokens + (call.answer_limit or self.pace.answer_tokens(call))
-        account = repr(hash((self.endpoint.model or call.model, *map(target.headers.get, KEY_HEADERS))))
+        model = (target.name and self.endpoint.model) or call.model
+        account = repr(hash((model, *map(target.headers.get, KEY_HEADERS))))
         due_at, scope = call.deadline - call.within_s / 2, call.scope
-        return Ticket(scope.latency, call.deadline, due_at, tokens, service_s, scope.tenant, account, call.line.ahead)
+        ticket = Ticket(scope.latency, call.deadline, due_at, tokens, service_s, scope.tenant, account, call.line.ahead)
+        ticket.loop = None if target.name else call.loop
+        return ticket
 
     def wait_s(self, call: Call, ticket: Ticket) -> float:
         return max(forecast(self.door.gate, ticket, time.time()), self._task_wait_s(call, ticket))
@@ -102,6 +106,9 @@ class Station:
         until = min(began + (EARLY_WAIT_S if ticket.early else patience_s), call.last_start)
         if ticket.early:
             call.line.when_asked(partial(self.door.asked_for, ticket))
+        if call.blocked_loop:
+            for door in (self.door, self.task_door):
+                door.excuse(call.blocked_loop, memory.places.get(door))
         self.figures.wake()
         try:
             entered = await self._hold_task(call, ticket, until) and await self.door.enter(ticket, until - time.time())
@@ -128,12 +135,14 @@ class Station:
             return True
         task, must_wait = call.line.task, self._task_wait_s(call, ticket) > 0
         memory = memory_of(task)
-        return await memory.hold(self.task_door, _for_task(ticket), task, until - time.time(), must_wait=must_wait)
+        return await memory.hold(
+            self.task_door, _for_task(call, ticket), task, until - time.time(), must_wait=must_wait
+        )
 
     def _task_wait_s(self, call: Call, ticket: Ticket) -> float:
         if not self.task_door.gate.limits.any or self.task_door in memory_of(call.line.task).places:
             return 0.0
-        return forecast(self.task_door.gate, _for_task(ticket), time.time())
+        return forecast(self.task_door.gate, _for_task(call, ticket), time.time())
 
     async def _probe(self, target: Target) -> bool:
         """Any answer but a server's error means alive: many compatible servers have no list of models."""
@@ -178,5 +187,5 @@ def _room(*limits: int | None) -> Room:
     return Room(*(limit or math.inf for limit in limits))
 
 
-def _for_task(ticket: Ticket) -> Ticket:
-    return Ticket(ticket.latency, ticket.deadline, ticket.due_at, 0, ticket.service_s, ticket.tenant)
+def _for_task(call: Call, ticket: Ticket) -> Ticket:
+    return Ticket(ticket.latency, ticket.deadline, ticket.due_at, 0, ticket.service_s, ticket.tenant, loop=call.loop)
