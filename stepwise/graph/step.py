@@ -225,7 +225,7 @@ class Step:
             if not again:
                 owner.made.append(made)
             made.entry.taker, made.entry.asker = owner, self
-            expected = call is not None and call.certain and not any(call.hold)
+            expected = call is not None and call.certain and not owner._unblocks(call)
             owner.surprises += not expected
             run.table.arrivals += not expected or owner.being_read > 0 or run.scouting.learning
         if run.scouting.thorough:
@@ -238,6 +238,13 @@ class Step:
     def _foreseen(self, request: Request) -> Foreseen | None:
         calls = (call for found in self.verdict or () for call in found.calls)
         return next((call for call in calls if not call.made and call.request.key == request.key), None)
+
+    def _unblocks(self, call: Foreseen) -> bool:
+        """Whether getting here is worth a new reading. In a loop that stores its answers, one a lap is quadratic."""
+        if call.hold.hard or call.hold.effect or not call.hold.memory:
+            return any(call.hold)
+        later = [each for found in self.verdict or () for each in found.calls if not (each.made or each is call)]
+        return not (later and all(each.entry and not each.request.spoilt_by for each in later))
 
     def _expects_a_varying_prompt(self) -> bool:
         calls = (call for found in self.verdict or () for call in found.calls)

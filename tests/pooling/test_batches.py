@@ -10,6 +10,7 @@ import pytest
 from pydantic import BaseModel
 
 import stepwise
+from stepwise.graph.scouting import Scouting
 from stepwise.pooling import times
 from stepwise.serving import threads
 from tests.pooling.running import asking, graph_of, model_for, on_loop, pooled, reasons, served, together, until
@@ -85,7 +86,9 @@ def test_a_batch_whose_confirmation_is_lost_is_found_and_not_submitted_twice(pro
     assert all(result.text for result in results) and len(provider.batches) == 1 and not provider.direct
 
 
-def test_a_loop_of_single_calls_becomes_one_batch_and_its_failed_item_is_not_sent_again(provider):
+def test_a_loop_of_single_calls_becomes_one_batch_and_its_failed_item_is_not_sent_again(provider, monkeypatch):
+    glance, glances = Scouting.glance, []
+    monkeypatch.setattr(Scouting, "glance", lambda *given: glances.append(1) or glance(*given))
     model, given = model_for(provider), [f"item {number}" for number in range(105)]
 
     def work(state):
@@ -97,6 +100,7 @@ def test_a_loop_of_single_calls_becomes_one_batch_and_its_failed_item_is_not_sen
     graph = pooled(graph_of(work), provider, max_calls=105)
     assert together(graph, [given], "invoke")[0] == [[answer.content for answer in model.batch(given)]]
     assert [len(batch.items) for batch in provider.batches] == [105]
+    assert len(glances) < 10  # the step is not read again at each lap
     provider.fate = lambda body: "failed" if texts(body) == ["item 70"] else "ok"
     assert "scripted failure" in str(together(graph, [given], "invoke")[0][0])
     assert len(provider.batches) == 2
