@@ -22,7 +22,7 @@ PREFIX = "stepwise_"
 BUILT_IN: dict[str, tuple[str, ...]] = {
     "taps": ("stepwise.libraries",),
     "knowledge": ("stepwise.libraries",),
-    "endpoint_kinds": (),
+    "endpoint_kinds": ("stepwise.serving.routing.sending",),
     "trace_readers": ("stepwise.trace.readers",),
     "findings": ("stepwise.report.audit",),
 }

@@ -11,11 +11,10 @@ from collections.abc import Mapping
 import httpx2
 
 from stepwise.calls.relay import Response
-from stepwise.libraries.clients import KEEP_WARM_S
+from stepwise.libraries.clients import KEEP_WARM_S, is_loopback
 from stepwise.serving.threads import shared
 
 CONNECT_S = 10.0
-LOOPBACK = ("127.0.0.1", "localhost", "::1")
 # These describe the connection or the encoding, or set state in a client that talks to another host.
 _DROPPED = ("content-encoding", "content-length", "transfer-encoding", "connection", "set-cookie")
 
@@ -41,7 +40,7 @@ async def fetch(
         content=body,
         extensions={"timeout": timeout.as_dict()},
     )
-    direct = local or request.url.host in LOOPBACK
+    direct = local or is_loopback(request.url.netloc.decode())
     proxy = None if direct else shared(_proxy, request.url.scheme, request.url.host)
     reply = await shared(_transport, proxy, KEEP_WARM_S if lasting else 4).handle_async_request(request)
     kept = {name: value for name, value in reply.headers.items() if name not in _DROPPED}

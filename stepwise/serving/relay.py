@@ -16,7 +16,6 @@ from stepwise.calls.relay import Line, Request, Response, Shelf
 from stepwise.errors import StepwiseError
 from stepwise.libraries.clients import host_of
 from stepwise.scopes import Scope, seconds
-from stepwise.sections.routes import KINDS
 from stepwise.serving import targets
 from stepwise.serving.threads import Worker, shared
 from stepwise.serving.urls import asks_a_model, format_of
@@ -27,9 +26,9 @@ from stepwise.trace.served import Served
 def prepare(settings: Settings) -> None:
     """Import what these settings are sure to need, so that no call waits for it."""
     for name, endpoint in settings.endpoints.items():
-        if endpoint.kind not in KINDS and endpoint.kind not in (offered := shared(plugins.endpoint_kinds)):
+        if endpoint.kind not in (offered := shared(plugins.endpoint_kinds)):
             raise StepwiseError(
-                f"Setting 'endpoints.{name}.kind': {endpoint.kind!r} is not one of {', '.join([*KINDS, *offered])}. "
+                f"Setting 'endpoints.{name}.kind': {endpoint.kind!r} is not one of {', '.join(offered)}. "
                 "Correct it, or install the plugin that offers it."
             )
     if settings.redis_url:

@@ -21,9 +21,9 @@ import httpx2
 
 from stepwise.calls.keys import key_of
 from stepwise.errors import StepwiseError
+from stepwise.libraries.clients import host_of, is_loopback
 from stepwise.pooling.headers import identifying
 from stepwise.serving.bodies import Json
-from stepwise.serving.client import LOOPBACK
 from stepwise.serving.targets import Target
 from stepwise.serving.urls import PATHS, Format
 
@@ -109,7 +109,7 @@ class Client(ABC):
 
     def __init__(self, account: Account) -> None:
         self.account = account
-        direct = account.local or httpx2.URL(account.base_url).host in LOOPBACK
+        direct = account.local or is_loopback(host_of(account.base_url))
         self._http = httpx2.Client(trust_env=not direct, verify=_tls(), event_hooks={"request": [self._sign]})
         self._options: Json = {"api_key": PLACEHOLDER, "base_url": account.base_url, "http_client": self._http}
         self._options |= {"max_retries": 0, "timeout": TIMEOUT}

@@ -2,44 +2,40 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import AsyncIterator
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from stepwise import plugins
 from stepwise.calls.relay import Response
-from stepwise.sections.routes import IN_PROCESS, KINDS, Endpoint
-from stepwise.serving.bodies import STREAM, Fixed, Json, encode, error_body, is_stream, refusal
+from stepwise.sections.routes import IN_PROCESS
+from stepwise.serving.bodies import Json, is_stream
 from stepwise.serving.exchange import exchange
 from stepwise.serving.formats import WRITERS, translate_response
 from stepwise.serving.formats.chunks import joined
-from stepwise.serving.formats.events import Untranslatable
+from stepwise.serving.formats.events import Untranslatable, Writer
 from stepwise.serving.llama.in_process import InProcess
+from stepwise.serving.routing import plugged
 from stepwise.serving.routing.fit import Option
 from stepwise.serving.threads import shared
 
 
+@dataclass(frozen=True)
+class Native:
+    """A built-in kind. It works on replies as bytes, so one in the caller's own format passes untouched."""
+
+    send: Callable[[Option, Json, bool], Awaitable[Response]]
+
+
+def stepwise_endpoint_kinds() -> dict[str, Native]:
+    return {"llama.cpp": Native(_llama), "openai": Native(_http), "anthropic": Native(_http), IN_PROCESS: Native(_here)}
+
+
 async def send(option: Option, body: Json, *, stoppable: bool) -> Response:
-    call, target, endpoint = option.call, option.target, option.station.endpoint
-    settings = call.settings
-    if endpoint.kind == IN_PROCESS:
-        model = shared(InProcess, endpoint, settings.reuse_prefixes * settings.prefix_max_mb * 1e6)
-        try:
-            return await model.answer(body, WRITERS[call.form](call.body, model_name(option)), call.line)
-        except Untranslatable as error:
-            raise option.unfit(str(error)) from error
-    if endpoint.kind not in KINDS:
-        response = await _ask_plugin(endpoint, body)
-    elif stoppable and option.station.is_llama and not body.get("stream"):
-        # llama-server stops at once only when a stream is closed.
-        streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
-        response = await exchange(settings, target, streamed, call.request, call.line)
-        response = await joined(response) if is_stream(response) else response
-    else:
-        response = await exchange(settings, target, body, call.request, call.line)
-    if response.status != 200 or target.form == call.form:
-        return response
-    return await translate_response(response, target.form, WRITERS[call.form](call.body, model_name(option)))
+    endpoint = option.station.endpoint
+    kind: plugins.EndpointKind | Native = shared(plugins.endpoint_kinds)[endpoint.kind]
+    if isinstance(kind, Native):
+        return await kind.send(option, body, stoppable)
+    return await _for_caller(option, await plugged.ask(kind, endpoint, body))
 
 
 def model_name(option: Option) -> str:
@@ -47,45 +43,37 @@ def model_name(option: Option) -> str:
     return endpoint.model or (endpoint.path.name if endpoint.path else option.call.model)
 
 
-async def _ask_plugin(endpoint: Endpoint, body: Json) -> Response:
-    kind = shared(plugins.endpoint_kinds)[endpoint.kind]
+async def _http(option: Option, body: Json, stoppable: bool) -> Response:
+    return await _for_caller(option, await _exchange(option, body))
+
+
+async def _llama(option: Option, body: Json, stoppable: bool) -> Response:
+    """llama-server stops at once only when a stream is closed."""
+    if body.get("stream") or not stoppable:
+        return await _http(option, body, stoppable)
+    response = await _exchange(option, body | {"stream": True, "stream_options": {"include_usage": True}})
+    return await _for_caller(option, await joined(response) if is_stream(response) else response)
+
+
+async def _here(option: Option, body: Json, stoppable: bool) -> Response:
+    settings = option.call.settings
+    model = shared(InProcess, option.station.endpoint, settings.reuse_prefixes * settings.prefix_max_mb * 1e6)
     try:
-        if not body.get("stream"):
-            answer = encode(await kind.complete(endpoint, body))
-            return Response(200, {"content-type": "application/json"}, Fixed(answer))
-        chunks = kind.stream(endpoint, body)
-        return Response(200, {"content-type": STREAM}, _Chunks(await anext(chunks), chunks))
-    except plugins.EndpointError as error:
-        response = refusal(error.status, str(error))
-        told = {} if error.retry_after_s is None else {"retry-after": str(error.retry_after_s)}
-        return Response(response.status, {**response.headers, **told}, response.body)
-    except Exception as error:
-        return refusal(502, _complaint(error))
+        return await model.answer(body, _writer(option), option.call.line)
+    except Untranslatable as error:
+        raise option.unfit(str(error)) from error
 
 
-def _complaint(error: Exception) -> str:
-    """Another library's message may quote a key."""
-    return str(error) if isinstance(error, plugins.EndpointError) else f"the plugin raised {type(error).__name__}."
+async def _exchange(option: Option, body: Json) -> Response:
+    call = option.call
+    return await exchange(call.settings, option.target, body, call.request, call.line)
 
 
-class _Chunks:
-    def __init__(self, first: Json, rest: AsyncIterator[Json]) -> None:
-        self._first: Json | None = first
-        self._rest, self._open = rest, True
+async def _for_caller(option: Option, response: Response) -> Response:
+    if response.status != 200 or option.target.form == option.call.form:
+        return response
+    return await translate_response(response, option.target.form, _writer(option))
 
-    async def read(self) -> bytes:
-        if not self._open:
-            return b""
-        try:
-            chunk, self._first = self._first or await anext(self._rest), None
-            text = json.dumps(chunk)
-        except StopAsyncIteration:
-            self._open, text = False, "[DONE]"
-        except Exception as error:
-            self._open, text = False, json.dumps(error_body(f"stepwise: {_complaint(error)}"))
-        return f"data: {text}\n\n".encode()
 
-    async def close(self) -> None:
-        self._open = False
-        with suppress(Exception):
-            await self._rest.aclose()  # type: ignore[attr-defined]
+def _writer(option: Option) -> Writer:
+    return WRITERS[option.call.form](option.call.body, model_name(option))
