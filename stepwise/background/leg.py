@@ -26,6 +26,7 @@ from stepwise.errors import StepwiseError, log
 from stepwise.graph import standing
 from stepwise.graph.loading import describe
 from stepwise.graph.run import Run
+from stepwise.graph.scouting import thorough
 from stepwise.pooling.keeping import keeper
 from stepwise.trace.model import Decision
 
@@ -51,7 +52,7 @@ class Leg:
         self.job, self.turn, self.place = job, Turn(job.id, job.leg), place
         self.journal = Journal(job, batching, place, lambda: stirred(self))
         self.waiting = False
-        self._queue, self._database = queue, queue.database
+        self._program, self._queue, self._database = program, queue, queue.database
         self._checkpoints = Checkpoints(queue.database, self.turn, self.journal)
         self._invocation = Invocation(program, job.id, self._checkpoints)
         self._needed: list[Call] | None = None  # set when it parks
@@ -79,6 +80,8 @@ class Leg:
         scope = scopes.Scope("background", left_s if left_s > 0 else self.job.within_s, chosen=True)
         scopes.current.set(scope.narrowed(self.job.scope, trusted=True))
         keeper.set(self.journal)
+        thorough.set(self._program.may_park or bool(self.journal.calls))
+        self._program.note(batched=False)
         return self._invocation.output(value)
 
     def _pause(self) -> None:
@@ -114,6 +117,7 @@ class Leg:
             waiters = [waiter for waiter in self.journal.waiters if not waiter.future.done()]
             if not waiters or self.journal.closed:
                 return False
+            self._program.note(batched=True)
             now, asked = time.monotonic(), [waiter for waiter in waiters if not waiter.line.ahead]
             quiet_s, run = now - self.journal.changed, cast(Run, waiters[0].here.step.run)
             resting = bool(asked) and quiet_s >= QUIET_S and len(waiters) == len(self.journal.waiters)

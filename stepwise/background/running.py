@@ -23,6 +23,7 @@ from stepwise.graph.wrapper import wrap
 # LangGraph's default is a few threads for each core, and the rest of a fan-out would miss the batch.
 MAX_CONCURRENCY = 1000
 _SYNC_STEP_THREADS = 10_000
+_FIRST_LEGS, _LEGS_AFTER_A_BATCH = 50, 10_000
 
 
 class Program:
@@ -33,6 +34,15 @@ class Program:
         self.loop = _loop() if async_only(graph) else None
         self.config = {"max_concurrency": MAX_CONCURRENCY, "recursion_limit": DEFAULT_RECURSION_LIMIT}
         self.config |= {name: value for name, value in (graph.config or {}).items() if name in self.config}
+        self._credit = _FIRST_LEGS  # legs that are still to be read in full if none has a call for a batch
+
+    @property
+    def may_park(self) -> bool:
+        """Reading every step costs a quarter of a quick job's time. A job that guesses wrong waits in place."""
+        return self._credit > 0
+
+    def note(self, *, batched: bool) -> None:
+        self._credit = _LEGS_AFTER_A_BATCH if batched else self._credit - 1
 
 
 class Invocation:

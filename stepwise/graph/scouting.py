@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,6 @@ from stepwise.graph.launching import Launcher
 from stepwise.graph.marker import LONG_READING, LONGEST_WAIT, QUICK_READING, Record
 from stepwise.graph.outlook import Outlook, due, waits_of_step
 from stepwise.graph.reading import Overtaken, Unread
-from stepwise.pooling.keeping import keeper
 from stepwise.scout.source import is_framework
 from stepwise.trace.model import Decision
 
@@ -41,6 +41,9 @@ SENDING_S = 0.007  # about how long a client takes to build and send a request
 RELEARN_EVERY = 8  # runs
 HEAD_START_S = 0.004  # how long the real run may go on without waiting before the scout reads beside it
 
+# Set for a durable job, which parks only in a step that was read before it ran.
+thorough: ContextVar[bool] = ContextVar("stepwise_thorough", default=False)
+
 
 def is_users(bound: Any) -> bool:
     function = getattr(bound, "func", None) or getattr(bound, "afunc", None)
@@ -53,7 +56,7 @@ class Scouting:
         settings = self.settings
         useful = settings.call_ahead or settings.merge or settings.early_steps or settings.early_tools
         self.off = settings.mode == "off" or not useful
-        self.thorough = keeper.get() is not None  # a durable job parks only in a step that was read before it ran
+        self.thorough = thorough.get()
         self.awake = not self.off and (self.thorough or not record.dormant(settings))
         self.learning = settings.speculate or settings.mode == "observe"
         self.busy = False  # the real run has made a call or had an effect

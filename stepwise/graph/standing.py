@@ -60,6 +60,8 @@ def why_not_again(run: Run, kept: Collection[Entry | None]) -> tuple[str, str] |
             return step.name, "it ended in an error or an interrupt, which no checkpoint holds"
         if step.finished or (isinstance(step.bound, Pregel) and step.bound.checkpointer is not False):
             continue  # a subgraph resumes from a checkpoint of its own
+        if not run.scouting.thorough:
+            return step.name, "its graph had not used batches lately, so its steps were not read in full"
         if step.effects or any(child.effects for child in step.children):
             return step.name, "it may have had a side effect before its model call"
         if step.varies:
