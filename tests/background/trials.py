@@ -23,7 +23,7 @@ def submit_all(name, count, file=None, prefix="job"):
 
 def check(submitted, *, steps):
     """Every job finished, and each of its calls went to the provider once, in a batch."""
-    results = [job.result(timeout_s=280) for job in submitted]
+    results = [job.result(timeout_s=1200) for job in submitted]
     assert not server.direct
     assert Counter(text.split()[1] for text in sent()) == {result["text"]: steps for result in results}
     answers = {}

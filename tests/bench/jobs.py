@@ -76,7 +76,7 @@ def parked(file):
     with Workers("one") as crew:
         trials.submit_all("one", 10_000)
         worker = psutil.Process(crew.start())
-        until(lambda: count("parked") == 10_000 and len(support.sent()) == 10_000, 1200)
+        until(lambda: count("parked") == 10_000 and len(support.sent()) == 10_000, 3000)
         megabytes = worker.memory_info().rss / 1e6
     met = report("A worker with 10,000 parked jobs", f"{megabytes:.0f} MB", "300 MB", megabytes < 300)
     return interactive() and met

@@ -1,6 +1,7 @@
 """`stepwise worker`."""
 
 import atexit
+import gc
 import logging
 import os
 import signal
@@ -36,6 +37,9 @@ def worker_command(targets: list[str]) -> None:
 
     for number in _SIGNALS:
         signal.signal(number, stop)
+    # Collections were an eighth of a quick job's time, spent on the imports and on other jobs' live objects.
+    gc.freeze()
+    gc.set_threshold(20_000)
     worker.start()
     log.info("Running %s from the queue at %s.", ", ".join(worker.programs), worker.database.name)
     while not asked:
