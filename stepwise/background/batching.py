@@ -19,6 +19,7 @@ import sqlalchemy as sa
 
 from stepwise.background.queue import Queue, chunks, unanswered
 from stepwise.background.tables import ENDED, batches, calls, jobs
+from stepwise.background.values import keys_in
 from stepwise.errors import log
 from stepwise.pooling import following, policy, times
 from stepwise.pooling.batches import Account, Result, Ticket, connect
@@ -31,6 +32,7 @@ from stepwise.settings import Settings
 from stepwise.trace.scrub import environment_secrets, scrub
 
 LONGEST_GATHERING_S = 600
+STALLED_S = 30  # with no new call, after which a pool waits for no more jobs
 PROBE_S = 2.0  # between tries to bring a pool's credentials
 MAX_POOLS = 10_000
 _FOLLOWERS = 4
@@ -85,6 +87,7 @@ class Batching:
         self._queue, self._database, self._worker, self._graphs = queue, queue.database, worker, graphs
         self._known: dict[str, Known] = {}
         self._probed: dict[str, float] = {}
+        self._since: dict[tuple[str, int], float] = {}  # when each pool reached its size
         self._secrets = environment_secrets()
         self._followers = ThreadPoolExecutor(_FOLLOWERS, "stepwise batch")
         self._following: dict[str, Future[None]] = {}
@@ -96,8 +99,7 @@ class Batching:
         self._known[pool] = Known(account, limits.calls, min(limits.length, limits.tokens * BYTES_PER_TOKEN), poll_s)
 
     def secrets(self, account: Account) -> tuple[str, ...]:
-        keys = (account.headers.get(name, "") for name in ("authorization", "x-api-key", "api-key"))
-        return *self._secrets, *(key.rpartition(" ")[2] for key in keys if key)
+        return *self._secrets, *keys_in(account.headers)
 
     def close(self) -> None:
         self._followers.shutdown(cancel_futures=True)
@@ -107,9 +109,11 @@ class Batching:
         with self._database.read() as connection:
             for part in connection.execute(_POOLS):
                 pools[part.pool].append(part)
+        sizes = {pool: sum(part.calls for part in parts) for pool, parts in pools.items()}
+        self._since = {(pool, size): self._since.get((pool, size), now) for pool, size in sizes.items()}
         for pool, parts in pools.items():
             if known := self._known.get(pool):
-                if self._must_go(known, parts, now):
+                if self._must_go(known, parts, now, self._since[pool, sizes[pool]]):
                     self._form(pool, known)
             elif now > min(part.goes_at for part in parts) + PROBE_S:
                 self._probe(pool)
@@ -123,17 +127,17 @@ class Batching:
         for outcome in outcomes:
             outcome.result()
 
-    def _must_go(self, known: Known, parts: list[Any], now: float) -> bool:
+    def _must_go(self, known: Known, parts: list[Any], now: float, grew: float) -> bool:
         if sum(part.calls for part in parts) >= known.calls or sum(part.size for part in parts) >= known.bytes:
             return True
         if now < min(part.goes_at for part in parts):
             return False
+        if now >= min(grew + STALLED_S, *(part.latest for part in parts)):
+            return True
         # Jobs that are on their way to this step would otherwise need a batch of their own.
         coming = jobs.c.status.in_(("queued", "running")) & jobs.c.graph.in_([part.graph for part in parts])
         with self._database.read() as connection:
-            return now >= min(part.latest for part in parts) or not connection.scalar(
-                sa.select(sa.exists().where(coming))
-            )
+            return not connection.scalar(sa.select(sa.exists().where(coming)))
 
     def _form(self, pool: str, known: Known) -> None:
         query = sa.select(*calls.c["id", "size", "cancel_at", "give_up_at"]).where(_POOLED, calls.c.pool == pool)

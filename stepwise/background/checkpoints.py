@@ -12,6 +12,7 @@ import enum
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -22,7 +23,7 @@ from langgraph.constants import START
 from pydantic import BaseModel
 
 from stepwise.background import queue
-from stepwise.background.database import Database
+from stepwise.background.database import Database, Unavailable
 from stepwise.background.journal import Journal, Parked
 from stepwise.background.tables import checkpoints
 from stepwise.errors import StepwiseError
@@ -57,7 +58,7 @@ class Checkpoints(BaseCheckpointSaver[int]):
         super().__init__(serde=_SERDE)
         self.unwound: set[str] = set()  # the tasks that parking cut short, whose writes count for nothing
         self._database, self._turn, self._journal = database, turn, journal
-        self._lock = threading.Lock()
+        self._lock, self._adding = threading.Lock(), threading.Lock()
         self._unsaved: list[dict[str, Any]] = []
         self._empty = turn.leg == 0
 
@@ -97,19 +98,23 @@ class Checkpoints(BaseCheckpointSaver[int]):
         record = {"path": task_path, "writes": list(writes)}
         self._add(place.get("checkpoint_ns", ""), place["checkpoint_id"], task_id, record)
         if not task_path.endswith(START):
-            self.flush(lambda step: step.task.id == task_id)
+            self.flush(lambda step: step.task.id == task_id, crashes=0)
 
-    def flush(self, covers: Callable[[Step], bool]) -> None:
+    def flush(self, covers: Callable[[Step], bool], **values: Any) -> None:
         """Store what is pending, which holds the outcome of the steps that `covers` accepts."""
-        with self._lock, self._database.write() as connection:
-            if not queue.change(connection, self._turn, crashes=0):
-                self._journal.closed = True
-                raise Parked
-            self.save(connection)
-            self._journal.drop(connection, self._journal.taken_by(covers))
+        # The leg ends with no `Exception`, which a step that runs a subgraph could catch.
+        with suppress(Unavailable), self._lock, self._database.write() as connection:
+            if queue.change(connection, self._turn, leg=self._turn.leg, **values):
+                self.save(connection)
+                self._journal.drop(connection, self._journal.taken_by(covers))
+                return
+        self._journal.closed = True
+        raise Parked
 
     def save(self, connection: sa.Connection) -> None:
-        rows, self._unsaved, self._empty = self._unsaved, [], False
+        self._empty = False
+        with self._adding:
+            rows, self._unsaved = self._unsaved, []
         if rows:
             connection.execute(_INSERT, rows)
 
@@ -118,7 +123,7 @@ class Checkpoints(BaseCheckpointSaver[int]):
             _, data = self.serde.dumps_typed(record)
         except TypeError as error:
             raise StepwiseError(f"The state cannot be checkpointed: {error}. Keep only data in it.") from None
-        with self._lock:
+        with self._adding:
             row = {"job": self._turn.job, "namespace": space, "checkpoint": checkpoint, "task": task, "data": data}
             self._unsaved.append(row)
 

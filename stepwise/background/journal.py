@@ -35,7 +35,7 @@ from stepwise.pooling.reach import embeds
 from stepwise.serving.bodies import Json
 from stepwise.serving.dispatch import Destination, destination
 
-_LOAD = sa.select(*calls.c["id", "digest", "form", "pool", "needed", "asked", "answer"])
+_LOAD = sa.select(*calls.c["id", "digest", "form", "pool", "needed", "asked", "answer", "used"])
 _LOAD = _LOAD.where(calls.c.job == sa.bindparam("of")).order_by(calls.c.asked)
 
 
@@ -55,6 +55,7 @@ class Call:
     needed: bool  # the last leg parked for it, and this one has yet to ask for it
     asked: float
     answer: Json | None = None
+    used: bool = False  # an earlier leg took the answer, and its trace has the cost
     unsaved: Json | None = None  # its row, until that is stored
     here: Here | None = None  # who has taken it
 
@@ -80,6 +81,7 @@ class Journal:
         self.lock = threading.RLock()
         self.calls: list[Call] = []
         self.waiters: list[Waiter] = []
+        self.keys: set[str] = set()  # that its requests have carried, to keep out of its error
         self.closed = False
         self.changed = time.monotonic()  # when a call last came or went
         self._job, self._batching, self._place, self._stirred = job, batching, place, stirred
@@ -95,6 +97,7 @@ class Journal:
         with self.lock:
             if self.closed:
                 raise Parked
+            self.keys |= values.keys_in(ask.request.headers)
             call, found = self._take(ask, item, line, here)
             waiter = self._wait(call, here, line) if call and call.answer is None else None
         if not (call and found):
@@ -107,6 +110,7 @@ class Journal:
         found = replace(found, target=replace(found.target, form=call.form))
         item = Batchable(found, Account.of(found.target), found.body, call.pool)
         marks.pooled(line, calls=answer["calls"], limit=answer["limit"], held_s=0, item=item)
+        line.served.cached = call.used
         return await replies.reply(found, Result(answer["status"], answer["body"]))
 
     async def _pooled_in_memory(self, line: Line, direct: Callable[[], Awaitable[Response]]) -> Response:
@@ -189,9 +193,10 @@ class Journal:
         """Put the new calls in their pools, and mark those that the job cannot go on without."""
         with self.lock:
             new = [call for call in self.calls if call.unsaved and call.here]
+            used = [call.id for call in self.calls if call.answer and call.here and standing.lineage(call.here)]
         if new:
             connection.execute(calls.insert(), [call.unsaved or {} for call in new])
-        marked = calls.c.id.in_([call.id for call in needed])
-        connection.execute(calls.update().where(calls.c.job == self._job.id).values(needed=marked))
+        flags = {"needed": calls.c.id.in_([call.id for call in needed]), "used": calls.c.used | calls.c.id.in_(used)}
+        connection.execute(calls.update().where(calls.c.job == self._job.id).values(flags))
         for call in new:
             call.unsaved = None

@@ -24,7 +24,6 @@ from stepwise.background.queue import Queue, Turn, change
 from stepwise.background.running import Invocation, Program
 from stepwise.errors import StepwiseError, log
 from stepwise.graph import standing
-from stepwise.graph.loading import describe
 from stepwise.graph.run import Run
 from stepwise.graph.scouting import thorough
 from stepwise.pooling.keeping import keeper
@@ -55,6 +54,7 @@ class Leg:
         self._program, self._queue, self._database = program, queue, queue.database
         self._checkpoints = Checkpoints(queue.database, self.turn, self.journal)
         self._invocation = Invocation(program, job.id, self._checkpoints)
+        self._unwound = False
         self._needed: list[Call] | None = None  # set when it parks
         self._unsteady: set[str] = set()  # the tasks that asked something else when they were resumed
 
@@ -96,10 +96,10 @@ class Leg:
             self._queue.park(connection, self.turn)
 
     def _fail(self, error: BaseException, attempts: int) -> None:
-        text = f"{error}" if isinstance(error, StepwiseError) else describe(error)
+        text = values.scrubbed(error, self.journal.keys)
         failures = self.job.failures + 1
         with self._database.write() as connection:
-            if not change(connection, self.turn, failures=failures, error=values.scrubbed(text), crashes=0):
+            if not change(connection, self.turn, failures=failures, error=text, crashes=0):
                 return
             self._checkpoints.save(connection)
             self.journal.drop(connection, self.journal.taken_by(lambda step: step.failed))  # a retry asks afresh
@@ -107,7 +107,7 @@ class Leg:
                 self._queue.again(connection, self.turn.holds, delay_s=min(2 ** (failures - 1), LONGEST_BACKOFF_S))
                 return
             self._queue.set_aside(connection, self.turn.holds)
-        log.warning("Job %s is set aside: %s", self.job.id, values.scrubbed(text))
+        log.warning("Job %s is set aside: %s", self.job.id, text)
 
     # On the worker's
 
@@ -115,7 +115,10 @@ class Leg:
         """Decide for the calls that wait, and say whether to look again soon."""
         with self.journal.lock:
             waiters = [waiter for waiter in self.journal.waiters if not waiter.future.done()]
-            if not waiters or self.journal.closed:
+            if not waiters:
+                return False
+            if self.journal.closed:
+                self.unwind()
                 return False
             self._program.note(batched=True)
             now, asked = time.monotonic(), [waiter for waiter in waiters if not waiter.line.ahead]
@@ -133,7 +136,11 @@ class Leg:
         if asked and not (self.waiting or self.place.step_aside()):
             self._send_directly(waiters)
         elif any(waiter.call.unsaved for waiter in waiters) or (asked and not self.waiting):
-            self._wait_in_place(run, asked, obstacle)
+            try:
+                self._wait_in_place(run, asked, obstacle)
+            except Unavailable:
+                self.unwind()  # its calls may be in no pool
+                raise
         return False
 
     def _obstacle(self, run: Run, asked: list[Waiter]) -> tuple[str, str] | None:
@@ -173,16 +180,18 @@ class Leg:
             for call in self.journal.calls if going else ():
                 call.needed = False  # what it has not asked for by now, it never will
         if going:
-            self.waiting = False
             with self._database.write() as connection:
                 change(connection, self.turn, status="running")
+            self.waiting = False
         for waiter in woken:
             waiter.wake(waiter.call.answer)
 
     def unwind(self) -> None:
         """End the leg now. What its running steps go on to write is not kept."""
         with self.journal.lock:
-            self.journal.closed = True
+            if self._unwound:
+                return
+            self.journal.closed = self._unwound = True
             waiters = list(self.journal.waiters)
         self._checkpoints.unwound = {step.task.id for waiter in waiters for step in standing.lineage(waiter.here)}
         for waiter in waiters:

@@ -88,6 +88,7 @@ calls = sa.Table(
     sa.Column("digest", sa.Text, nullable=False),  # of the request
     sa.Column("form", sa.Text, nullable=False),  # of `body`, and so of the answer
     sa.Column("needed", sa.Boolean, nullable=False),  # the job parked for it
+    sa.Column("used", sa.Boolean, nullable=False, default=False),  # a leg has had its answer
     sa.Column("pool", sa.Text, nullable=False),
     sa.Column("batch", sa.Text),
     sa.Column("status", sa.Text, nullable=False),  # pooled, sent or answered

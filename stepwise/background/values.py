@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stepwise.errors import StepwiseError
@@ -13,6 +13,8 @@ from stepwise.trace.scrub import environment_secrets, scrub_text
 MAX_INPUT_BYTES = 10_000_000
 MAX_DEPTH = 100
 SHORTEST_KEY = 20  # a shorter secret, such as a password that is a word, may be in a text by chance
+_SHORTEST_MASKED = 8
+_KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 
 
 def check_input(value: Any, secrets: Iterable[str]) -> None:
@@ -118,5 +120,15 @@ def _object(fields: dict[str, Any]) -> Any:
         return fields
 
 
-def scrubbed(text: str) -> str:
-    return scrub_text(text, environment_secrets())
+def keys_in(headers: Mapping[str, str]) -> set[str]:
+    keys = {headers.get(name, "").rpartition(" ")[2] for name in _KEY_HEADERS}
+    return {key for key in keys if len(key) >= _SHORTEST_MASKED}
+
+
+def scrubbed(error: BaseException, keys: Iterable[str] = ()) -> str:
+    """An error as the queue and the log may hold it."""
+    from stepwise.graph.loading import describe
+
+    if isinstance(error, StepwiseError):
+        return scrub_text(str(error), (*keys, *environment_secrets()))
+    return describe(error, keys)

@@ -26,7 +26,6 @@ from stepwise.background.running import Program
 from stepwise.background.submission import imported
 from stepwise.background.tables import ENDED, calls, jobs, workers
 from stepwise.errors import StepwiseError, log
-from stepwise.graph.loading import describe
 from stepwise.settings import Settings
 
 POLL_S = 0.1  # of the queue
@@ -54,6 +53,7 @@ class Worker:
         self._batching = batching.Batching(self._queue, self._presence.id, list(self.programs))
         self._places = Places(settings.job_concurrency)
         self._legs: set[Leg] = set()
+        self._claiming: set[Turn] = set()
         self._stirred: set[Leg] = set()
         self._stranded: list[Turn] = []  # cut off from the database in the middle
         self._stopping, self._drained, self._attention = threading.Event(), threading.Event(), threading.Event()
@@ -71,7 +71,7 @@ class Worker:
         """Let the running steps finish, and give their jobs back to the queue."""
         self._stopping.set()
         until = time.monotonic() + DRAIN_S
-        while self._legs and time.monotonic() < until:
+        while (self._claiming or self._legs) and time.monotonic() < until:
             for leg in list(self._legs):
                 leg.unwind() if leg.waiting else leg.drain()
             time.sleep(POLL_S)
@@ -116,18 +116,26 @@ class Worker:
     def _take(self, turn: Turn) -> None:
         """Returns when the leg no longer needs its place, which DBOS then gives to another."""
         try:
-            if self._stopping.is_set():
-                self._drained.wait()
-                return self._hand_back(turn, jobs.c.status == "queued")
-            claimed = self._queue.claim(turn, self._presence.id)
+            if leg := self._begin(turn):
+                leg.place.given_up.wait()
+            elif self._stopping.is_set():
+                self._drained.wait()  # or DBOS would hand over job after job
+                self._hand_back(turn, jobs.c.status == "queued")
         except Unavailable:
-            return self._stranded.append(turn)
-        if claimed:
+            self._stranded.append(turn)
+
+    def _begin(self, turn: Turn) -> Leg | None:
+        self._claiming.add(turn)
+        try:
+            if self._stopping.is_set() or not (claimed := self._queue.claim(turn, self._presence.id)):
+                return None
             job, value = claimed
             leg = Leg(job, self.programs[job.graph], self._queue, self._batching, Place(self._places), self._stir)
             self._legs.add(leg)
-            threading.Thread(target=self._run, args=(leg, value), daemon=True).start()
-            leg.place.given_up.wait()
+        finally:
+            self._claiming.discard(turn)
+        threading.Thread(target=self._run, args=(leg, value), daemon=True).start()
+        return leg
 
     def _run(self, leg: Leg, value: Any) -> None:
         try:
@@ -226,4 +234,4 @@ def _refuse_pickle(data: str) -> NoReturn:
 
 
 def _report(error: Exception) -> None:
-    log.error("%s", values.scrubbed(str(error)) if isinstance(error, StepwiseError) else describe(error))
+    log.error("%s", values.scrubbed(error))

@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -72,13 +73,13 @@ def async_only(graph: Any) -> bool:
     return any(async_only(subgraph) for _, subgraph in graph.get_subgraphs())
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
     """An exception on one line, with the last place in the user's code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
     ours, libraries = str(Path(__file__).parents[1]), (sys.prefix, sys.base_prefix, "<")
     theirs = [frame for frame in frames if not frame.filename.startswith((ours + os.sep, *libraries))]
     where = f" ({theirs[-1].filename}:{theirs[-1].lineno})" if theirs else ""
-    message = " ".join(scrub_text(str(error), environment_secrets()).split())[:300]
+    message = " ".join(scrub_text(str(error), (*secrets, *environment_secrets())).split())[:300]
     return f"{type(error).__name__}: {message}{where}"
 
 

@@ -92,6 +92,8 @@ class Run:
 
     def _account(self) -> None:
         for entry in self.table.early:
+            if entry.span is None and self.table.parked and entry.request.pooled:
+                continue  # its answer is kept for when the job resumes
             if entry.span is None:
                 self._wasted(entry)
             else:

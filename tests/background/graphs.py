@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Annotated, TypedDict
 
 from langchain_core.documents import Document
-from langchain_openai import ChatOpenAI
+from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import START, StateGraph
 from langgraph.types import Send, interrupt
 
-KEY = "sk-jobs-0123456789abcdefghij"
+KEY = "jobs-0123456789abcdefghij"  # of no known shape
 URL = os.environ["JOBS_URL"]
 gpt = ChatOpenAI(model="gpt-5-mini", base_url=f"{URL}/v1", api_key=KEY)
+embedder = OpenAIEmbeddings(base_url=f"{URL}/v1", api_key=KEY, check_embedding_ctx_length=False)
 
 
 class State(TypedDict, total=False):
@@ -133,6 +134,7 @@ def key_in_the_body(state):
 def flaky(state):
     note(state, "tried")
     if not os.path.exists(f"{state['file']}.go"):
+        embedder.embed_query("shows the key")
         raise ConnectionError(f"no luck with {KEY}")
     return {"out": ["fine"]}
 
@@ -157,11 +159,6 @@ def fan_out():
 def endless():
     builder = StateGraph(State).add_node("lap", asking("lap")).add_edge(START, "lap").add_edge("lap", "lap")
     return builder.compile().with_config(recursion_limit=3)
-
-
-def chat():
-    builder = StateGraph(MessagesState).add_node("reply", lambda state: {"messages": [gpt.invoke(state["messages"])]})
-    return builder.add_edge(START, "reply").compile()
 
 
 def agent():
@@ -189,6 +186,7 @@ echo = chain(lambda state: {})
 one = chain(asking("only"))
 three = chain(asking("draft"), asking("check"), asking("polish"))
 noted = chain(asking("draft"), note, asking("polish"))
+held_up = chain(wait_for_file, asking("draft"), asking("polish"))
 concurrent = chain(ask_async, ask_async_again)
 blocking = chain(blocks_the_loop)
 in_a_row = chain(two_in_a_row)
@@ -214,3 +212,4 @@ gated = chain(note, wait_for_file, lambda state: note(state, "last"))
 pausing = chain(lambda state: {"out": [interrupt("sure?")]})
 unstorable = chain(lambda state: {"out": [object()]})
 poisoned = chain(deadly)
+embedding = chain(lambda state: {"out": embedder.embed_query(state["text"])})

@@ -1,6 +1,8 @@
 """Real workers, in processes of their own, that are stopped and killed."""
 
+import base64
 import os
+import pickle
 import signal
 import sqlite3
 from contextlib import closing
@@ -12,12 +14,13 @@ import sqlalchemy as sa
 import stepwise
 from stepwise.background import views
 from stepwise.background.client import open_queue
+from stepwise.background.queue import Queue
 from stepwise.background.tables import jobs, workers
 from tests.background import support, trials
 from tests.background.support import sent, target, until
 
 pytestmark = [pytest.mark.xdist_group("jobs crashes"), pytest.mark.timeout(300)]
-GRAPHS = ("one", "three", "claude_steps", "noted", "gated", "poisoned", "effect_first")
+GRAPHS = ("one", "three", "claude_steps", "noted", "held_up", "gated", "poisoned", "effect_first")
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +36,18 @@ def crew(forker):
 
 
 @pytest.mark.parametrize("name", ["three", "claude_steps"])
-def test_jobs_at_the_same_step_share_a_batch(name, crew, provider):
-    trials.run_all(crew, name, 40)
-    assert [len(batch.items) for batch in provider.batches] == [40, 40, 40]
+def test_jobs_at_the_same_step_share_a_batch(name, crew, provider, monkeypatch):
+    monkeypatch.setenv("STEPWISE_JOB_CONCURRENCY", "4")
+    trials.run_all(crew, name, 10)
+    assert [len(batch.items) for batch in provider.batches] == [10, 10, 10]
+
+
+def test_a_full_pool_goes_without_waiting_for_its_window(crew, provider, home, monkeypatch):
+    monkeypatch.setenv("STEPWISE_POOLS", support.environment(home, window="1h", max_calls=2)["STEPWISE_POOLS"])
+    trials.submit_all("one", 5)
+    crew.start()
+    until(lambda: views.counts(open_queue(), sa.true()) == {"parked": 1, "done": 4})
+    assert [len(batch.items) for batch in provider.batches] == [2, 2]
 
 
 @pytest.mark.parametrize("name", ["three", "claude_steps"])
@@ -96,9 +108,6 @@ def test_a_job_that_kills_its_worker_is_set_aside_and_blocks_no_other(crew):
 
 
 def test_a_worker_runs_only_its_own_graphs_and_reads_no_pickle(crew, home, file):
-    import base64
-    import pickle
-
     class Trap:
         def __reduce__(self):
             return os.remove, (str(file),)
@@ -113,9 +122,7 @@ def test_a_worker_runs_only_its_own_graphs_and_reads_no_pickle(crew, home, file)
                 connection.execute(table.update().values(marks))
     crew.start()
     assert stepwise.submit(target("poisoned"), {"text": "x"}).result(timeout_s=90)["out"] == ["x"]
-    with open_queue().read() as connection:
-        errors = sa.text("SELECT count(*) FROM workflow_status WHERE status = 'ERROR'")
-    until(lambda: _scalar(errors))
+    until(lambda: _scalar(sa.text("SELECT count(*) FROM workflow_status WHERE status = 'ERROR'")))
     assert file.exists() and (other.status(), trapped.status()) == ("queued", "queued")
 
 
@@ -131,8 +138,6 @@ def test_a_queue_of_format_1_is_resumed(crew, home, provider):
         database.executescript((Path(__file__).parent / "samples" / "queue-1.sql").read_text())
     done, cancelled = (stepwise.Job(job["id"]) for job in views.records(open_queue(), sa.true()))
     assert done.result()["text"] == "done"
-    from stepwise.background.queue import Queue
-
     Queue(open_queue()).retry(jobs.c.id == cancelled.id)
     crew.start()
     assert len(cancelled.result(timeout_s=90)["out"]) == 3
@@ -148,8 +153,9 @@ class TestPostgres:
             yield
             crew.kill_all()
 
-    def test_three_workers_share_jobs_and_take_over_from_one_that_is_killed(self, crew, file):
-        trials.share(crew, file, 120)
+    def test_three_workers_share_jobs_and_take_over_from_one_that_is_killed(self, crew, file, monkeypatch):
+        monkeypatch.setenv("STEPWISE_JOB_CONCURRENCY", "2")
+        trials.share(crew, file, 30)
 
     def test_a_worker_outlasts_the_loss_of_its_connections(self, crew, provider):
         provider.hold = True

@@ -1,6 +1,9 @@
 """Jobs on a worker in this process, against the stand-in for the providers' batch APIs."""
 
+import asyncio
 import os
+import subprocess
+import threading
 import uuid
 
 import pytest
@@ -35,8 +38,8 @@ PARKING = {
     "nested": ([1, 1], 1),
     "functional": ([1, 1], 0),
 }
-OTHERS = "one chat agent typed effect_first swallowing changing blocking leaking slow_sibling failing gated pausing"
-OTHERS += " unstorable endless varying"
+OTHERS = "one agent typed effect_first swallowing changing blocking leaking slow_sibling failing gated pausing"
+OTHERS += " unstorable endless varying embedding"
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +51,9 @@ def shared_home(tmp_path_factory):
         patch.setattr(working, "TICK_S", 0.05)
         patch.setattr(working, "SUSPECTS_POLL_S", 60)
         patch.setattr(working, "POLL_S", 0.2)
-        worker = working.Worker(settings.load(job_attempts=2), [*map(target, [*PARKING, *OTHERS.split()])])
+        worker = working.Worker(
+            settings.load(job_attempts=2, job_concurrency=4), [*map(target, [*PARKING, *OTHERS.split()])]
+        )
         worker.start()
         yield folder
         worker.stop()
@@ -65,8 +70,6 @@ def submit(name, file=None, text=None, **options):
 
 
 def plain(name, given):
-    import asyncio
-
     graph = imported(target(name))[1]
     return asyncio.run(graph.ainvoke(given | {"file": os.devnull}))["out"]
 
@@ -89,6 +92,31 @@ def test_a_job_parks_and_gives_what_the_plain_graph_gives(name, provider, file):
     assert ([len(batch.items) for batch in provider.batches], len(file.read_text().splitlines())) == PARKING[name]
     assert not provider.direct
     assert result["out"] == plain(name, given)
+
+
+def test_the_traces_count_a_replayed_answer_once(provider):
+    with listen() as traces:
+        submit("in_a_row")[0].result(timeout_s=90)
+    answered = [span for trace in traces for span in trace.spans if span.kind == "model" and span.status == "ok"]
+    assert [(span.served.tier, span.served.cached) for span in answered] == [("batch", c) for c in (False, True, False)]
+    assert [trace.status for trace in traces] == ["paused", "paused", "ok"]
+
+
+def test_more_jobs_wait_than_run_at_once(provider, file):
+    provider.hold = True
+    waiting = [submit("effect_first", file)[0] for _ in range(9)]
+    assert [paused(job) for job in waiting] == ["waiting"] * 9
+    provider.hold = False
+    assert len({job.result(timeout_s=90)["out"][0] for job in waiting}) == 9
+
+
+def test_jobs_that_wait_for_embeddings_let_others_start(provider):
+    released = threading.Event()
+    provider.before_direct = lambda body: released.wait(90)
+    waiting = [submit("embedding") for _ in range(9)]
+    until(lambda: all(job.status() == "running" for job, _ in waiting))
+    released.set()
+    assert [job.result(timeout_s=90)["out"] for job, _ in waiting] == [plain("embedding", each) for _, each in waiting]
 
 
 def test_messages_come_back_as_messages_and_an_agent_parks(provider):
@@ -244,7 +272,7 @@ def test_no_key_is_stored(provider, home):
     job, _ = submit("one", text="findable")
     until(lambda: provider.batches)
     # Not opened here: closing a database's file would drop this process's locks on it.
-    found = [support.subprocess.run(["grep", "-rqF", text, home]).returncode == 0 for text in ("only findable", KEY)]
+    found = [subprocess.run(["grep", "-rqF", text, home]).returncode == 0 for text in ("only findable", KEY)]
     assert found == [True, False]
     provider.hold = False
     job.result(timeout_s=90)

@@ -1,5 +1,6 @@
 """Submitting and handles, where no worker has ever run."""
 
+import socket
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import stepwise
 from stepwise import StepwiseError
 from stepwise.background import values, views
 from stepwise.background.client import open_queue
+from stepwise.background.database import Database
 from stepwise.background.tables import versions
 from tests.background.support import target
 
@@ -118,8 +120,6 @@ def test_a_graph_that_a_worker_could_not_load_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_queue_that_cannot_be_used_is_named_without_its_password(home, monkeypatch):
-    import socket
-
     (home / "queue").mkdir()
     (home / "queue" / "jobs.sqlite").write_text("not a database, but long enough to have a header " * 9)
     with pytest.raises(StepwiseError, match=r"jobs.sqlite cannot be used: file is not a database"):
@@ -133,8 +133,6 @@ def test_a_queue_that_cannot_be_used_is_named_without_its_password(home, monkeyp
 
 
 def test_a_newer_format_is_refused(home):
-    from stepwise.background.database import Database
-
     with open_queue().write() as connection:
         connection.execute(versions.update().values(version=2))
     with pytest.raises(StepwiseError, match=r"has format 2.*Upgrade"):

@@ -32,7 +32,10 @@ def check(submitted, *, steps):
             reply = server.answer(batch.path, body)
             text = reply["choices"][0]["message"]["content"] if "choices" in reply else reply["content"][0]["text"]
             answers.setdefault(body["messages"][-1]["content"].split()[1], []).append(text)
-    assert all([text for text in result["out"] if text != "noted"] == answers[result["text"]] for result in results)
+    assert all(
+        [text for text in result["out"] if text not in ("noted", "ended")] == answers[result["text"]]
+        for result in results
+    )
 
 
 def run_all(crew, name, count):
@@ -80,18 +83,12 @@ def share(crew, file, count):
     first = crew.start()
     [(victim,)] = until(lambda: read(sa.select(workers.c.id)))
     crew.start(), crew.start()
-    until(lambda: len(read(sa.select(workers.c.id))) == 3)
-    seen, running = set(), sa.select(jobs.c.worker).where(jobs.c.status == "running").distinct()
-    submitted = submit_all("noted", count, file)
-
-    def all_have_run_jobs_and_the_victim_has_some():
-        seen.update(now := {worker for (worker,) in read(running)})
-        return len(seen) == 3 and victim in now
-
-    until(all_have_run_jobs_and_the_victim_has_some)
+    submitted = submit_all("held_up", count, file)
+    until(lambda: len(read(sa.select(jobs.c.worker).where(jobs.c.status == "running").distinct())) == 3)
     crew.kill(first)
     killed = time.monotonic()
-    until(lambda: (victim,) not in read(sa.select(workers.c.id)))
+    until(lambda: not read(sa.select(jobs.c.id).where(jobs.c.worker == victim)))
     taken_over_s = time.monotonic() - killed
+    file.with_suffix(".go").touch()
     check(submitted, steps=2)
     return taken_over_s

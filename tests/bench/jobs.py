@@ -51,7 +51,7 @@ def kills(file):
 
 
 def postgres(file):
-    with support.postgres() as url, Workers("noted") as crew:
+    with support.postgres() as url, Workers("held_up") as crew:
         os.environ["STEPWISE_QUEUE_URL"] = url
         seconds = trials.share(crew, file, 1000)
         figure = f"{count('done')} done in {len(server.batches)} batches, taken over in {seconds:.1f} s"

@@ -7,6 +7,7 @@ import re
 import secrets
 import time
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -33,7 +34,7 @@ def submit_command(
     submission, err = Submission(target, within, group), console(stderr=True)
     read_inputs(path, lambda value: submission.add(value, f"group {group} {len(submission)}"))
     try:
-        with _bar(err) as bar:
+        with _bar(err, transient=True, disable=not err.is_terminal) as bar:
             task = bar.add_task("queueing", total=len(submission))
             ids = submission.send(lambda count: bar.advance(task, count))
     except KeyboardInterrupt:
@@ -67,12 +68,11 @@ def _follow(out: Console, err: Console, graph: str, group: str) -> int:
     except KeyboardInterrupt:
         say(out, f"The jobs go on. To stop them: stepwise jobs cancel --group {group}", wrap=False)
         return INTERRUPTED
-    say(out, f"{tally(counts)}.")
     if "failed" in counts:
         say(out, f"For the errors: stepwise jobs list --group {group} --status failed", wrap=False)
     return int(counts.get("done", 0) < total)
 
 
-def _bar(err: Console) -> Progress:
+def _bar(err: Console, **options: Any) -> Progress:
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-    return Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
+    return Progress(*columns, console=err, **options)
