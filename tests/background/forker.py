@@ -1,4 +1,5 @@
-"""Runs the `stepwise` command in a child for each line of its input, and prints the child's id."""
+"""Runs the `stepwise` command in a child for each line of its input, and prints the child's id. Its arguments are the
+graphs to load beforehand."""
 
 import gc
 import json
@@ -6,14 +7,17 @@ import os
 import signal
 import sys
 
-import langchain_anthropic  # noqa: F401
-import openai.resources  # noqa: F401
-
-import stepwise.background.worker
 import stepwise.cli.app
-import tests.background.graphs  # noqa: F401
+import stepwise.cli.jobs.working
+import stepwise.pooling.batches.openai
+import stepwise.pooling.dispatch
+from stepwise.background.submission import imported
 
 if __name__ == "__main__":
+    for target in sys.argv[1:]:
+        stepwise.wrap(imported(target)[1])
+    if "anthropic" in sys.modules:
+        import anthropic.resources  # noqa: F401
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()
     for line in sys.stdin:

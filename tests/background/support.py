@@ -61,7 +61,7 @@ class Workers:
 
     def __init__(self, *graphs):
         self._graphs, self.pids = [*map(target, graphs)], []
-        command = [sys.executable, "-m", "tests.background.forker"]
+        command = [sys.executable, "-m", "tests.background.forker", *self._graphs]
         self._forker = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def start(self):

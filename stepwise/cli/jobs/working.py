@@ -39,7 +39,7 @@ def worker_command(targets: list[str]) -> None:
         signal.signal(number, stop)
     # Collections were an eighth of a quick job's time, spent on the imports and on other jobs' live objects.
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.set_threshold(5_000)
     worker.start()
     log.info("Running %s from the queue at %s.", ", ".join(worker.programs), worker.database.name)
     while not asked:
