@@ -30,6 +30,7 @@ from stepwise.settings import Settings
 
 POLL_S = 0.1  # of the queue
 SUSPECTS_POLL_S = 0.25
+_GRAPHS_AT_FULL_SPEED = 4  # DBOS polls for each, at about 2% of a core, so more are polled less often
 TICK_S = 0.25
 HOUSEKEEPING_S = 1.0
 DRAIN_S = 25.0  # within the 30 s that Kubernetes allows
@@ -106,8 +107,11 @@ class Worker:
 
         kinds = {False: (self._settings.job_concurrency, POLL_S), True: (1, SUSPECTS_POLL_S)}
         queues = {queue.queue_name(graph, suspects=kind): kinds[kind] for graph in self.programs for kind in kinds}
+        slower = max(1, len(self.programs) / _GRAPHS_AT_FULL_SPEED)
         for name, (concurrency, poll_s) in queues.items():
-            self.database.dbos.register_queue(name, worker_concurrency=concurrency, polling_interval_sec=poll_s)
+            self.database.dbos.register_queue(
+                name, worker_concurrency=concurrency, polling_interval_sec=poll_s * slower
+            )
         DBOS.listen_queues(list(queues))
         DBOS.launch()
 

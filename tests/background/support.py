@@ -47,7 +47,7 @@ def until(test, timeout_s=90):
     deadline = time.monotonic() + timeout_s
     while not (found := test()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(0.1)
     return found
 
 

@@ -48,9 +48,7 @@ def shared_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (support.environment(folder) | {"STEPWISE_STRICT": "1"}).items():
             patch.setenv(name, value)
-        patch.setattr(working, "TICK_S", 0.05)
         patch.setattr(working, "SUSPECTS_POLL_S", 60)
-        patch.setattr(working, "POLL_S", 0.2)
         worker = working.Worker(
             settings.load(job_attempts=2, job_concurrency=4), [*map(target, [*PARKING, *OTHERS.split()])]
         )

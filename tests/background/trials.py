@@ -67,7 +67,7 @@ def kill_at_random(crew, file, *, kills, seed):
             at_a_batch += 1
         else:
             until(lambda first=submitted[-4]: first.status() != "queued")
-            time.sleep(chance.expovariate(2))
+            time.sleep(chance.expovariate(3))
         crew.kill(pid)
         killed.set()
     server.after_create = lambda batch: None
