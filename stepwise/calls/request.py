@@ -51,6 +51,7 @@ class Request:
     tokens: int = 0  # a rough count of what it sends, for the budget on waste
     holds: Any = None  # the objects whose identity is part of the key
     same: tuple[Any, ...] | None = None  # equal for reads that look alike, where there is no key; only for the trace
+    client: Any = None  # of a model call, which a route may send elsewhere
     lasting: Lasting | None = None
     opening: Callable[[], relay.Request | None] | None = None  # a pending call's known messages, to warm
     # The scout's side: takes private copies of the arguments, and gives what sends them.

@@ -21,7 +21,7 @@ from stepwise.graph.outlook import Outlook
 from stepwise.graph.reading import Overtaken
 from stepwise.graph.relays import relay_for
 from stepwise.graph.warming import Warming
-from stepwise.libraries import patching
+from stepwise.libraries import clients, patching
 from stepwise.plan.ahead import chain_lengths
 from stepwise.pooling.reach import delays, gathers
 from stepwise.scopes import Scope
@@ -82,6 +82,8 @@ class Launcher:
         allowed = settings.mode == self.settings.mode and (
             settings.speculate or not outlook.guessing or settings.mode == "observe"
         )
+        if call.scope.confined and request.host and request.kind != "http":
+            allowed &= clients.allowed(relay_for(settings), call.scope, request.host, request.name, request.client)
         gathered = _gathered(call)
         request.pooled = gathered or delays(settings, call.scope)
         # A sync call may be waiting for a thread that another call of its pool holds.

@@ -14,7 +14,7 @@ from langgraph.types import Command, Send
 from stepwise.graph.parts import ROOT
 from stepwise.scout import attributes, containers, iteration, operators
 from stepwise.scout.concrete import attributes_of
-from stepwise.scout.kinds import DICTS
+from stepwise.scout.kinds import DICTS, SCALARS
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import MISSING, NOTHING, Needs, Unknown
 
@@ -87,7 +87,9 @@ def route_of(r: Reader, value: Any, ends: dict[Any, str] | None, possible: Itera
     """A router's result, or the `goto` of a command."""
     cls = type(value)
     if cls is Unknown and value.options:
-        return either([route_of(r, option, ends, possible) for option in value.options], value.needs)
+        # A name that the router's map lacks would end the run with an error.
+        options = [one for one in value.options if not ends or type(one) not in SCALARS or one in ends] or value.options
+        return either([route_of(r, option, ends, possible) for option in options], value.needs)
     if cls is Send:
         name = attributes.get(r, value, "node")
         if type(name) is str:

@@ -88,6 +88,7 @@ def describe(model: Any, *, streamed: bool) -> Request:
     )
     request = Request("model", name, streamed=streamed, provider=PROVIDERS.get(listed or ""), measure=_measure)
     request.host = listed and (clients.endpoint_of(model) or ("localhost:11434" if "Ollama" in listed else listed))
+    request.client = model
     request.copy, request.preview = (_copy_chunk, _tool_calls) if streamed else (copy.deepcopy, None)
     request.view, request.mark = partial(_final_message, model), _mark
     return request

@@ -13,7 +13,9 @@ from urllib.parse import urlsplit
 
 from stepwise.calls.context import Here
 from stepwise.calls.keys import REDUCERS, Identity, Unkeyable, key_of, key_or_none
+from stepwise.calls.relay import Relay
 from stepwise.errors import StepwiseError
+from stepwise.scopes import Scope
 from stepwise.scout import knowledge
 from stepwise.scout.concrete import Walk
 from stepwise.scout.kinds import by_class, name_of
@@ -177,12 +179,15 @@ def keep_warm(connection: Any) -> None:
         connection._keepalive_expiry = KEEP_WARM_S
 
 
-def check_allowed(here: Here, host: str | None, name: str, client: Any = None) -> None:
+def allowed(relay: Relay, scope: Scope, host: str | None, name: str, client: Any = None) -> bool:
     """`client` is given for a model call, which a route may send elsewhere."""
-    step = here.step
-    if not here.scope.confined or step.relay.allows(host, here.scope):
-        return
-    if not (client and step.relay.reroutes(name, here.scope) and on_httpx(client)):
+    if not scope.confined or relay.allows(host, scope):
+        return True
+    return bool(client and relay.reroutes(name, scope) and on_httpx(client))
+
+
+def check_allowed(here: Here, host: str | None, name: str, client: Any = None) -> None:
+    if not allowed(here.step.relay, here.scope, host, name, client):
         raise StepwiseError(here.scope.refusal(f"{name} would go to {host or 'its provider'}"))
 
 

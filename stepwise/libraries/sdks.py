@@ -49,7 +49,7 @@ def _describe(resource: Any, kwargs: dict[str, Any]) -> Request:
         clients.host_of(str(resource._client.base_url)),
         resource.__module__.partition(".")[0],
     )
-    request.measure = _measure
+    request.measure, request.client = _measure, resource._client
     request.lasting = lasting.sdk_embeddings(lambda: request.key) if embeds else None
     if kwargs.get("stream") is True:  # the open stream itself is the answer, and goes to one caller
         request.copy, request.view = lambda stream: stream, lambda stream: Unknown()

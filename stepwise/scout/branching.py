@@ -190,7 +190,7 @@ class Branching(ABC):
 def _covered(old: Any, new: Any) -> bool:
     """Whether a lap left this value as vague as it found it. Objects that each lap makes anew count as one."""
     if type(old) is Unknown and type(new) is Unknown:
-        scalars = [type(o) in (str, int, bool, type(None)) for o in new.options]
-        grown = any(scalars) and len(new.options) != len(old.options)
+        before, after = (sum(type(o) in (str, int, bool, type(None)) for o in one.options) for one in (old, new))
+        grown = after > before and bool(old.options)
         return (old.kind, old.plain) == (new.kind, new.plain) and not grown and _covered(old.item, new.item)
     return same(old, new)
