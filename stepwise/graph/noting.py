@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Hashable
+from dis import opmap
+from fnmatch import fnmatchcase
 from functools import partial
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from stepwise.graph.step import Step
 
 MAX_DRAWN = 1_000
+_RAISE = opmap["RAISE_VARARGS"]
 
 
 class Notes:
@@ -60,6 +63,7 @@ class Notes:
     def step(self, step: Step, span: Span) -> None:
         """Note a step that asked a model and handed nothing of the answer to the caller."""
         node = step.level.nodes.get(step.name)
+        span.guard = any(step.name == gate or fnmatchcase(step.name, gate) for gate in step.level.settings.gates)
         if node is None or getattr(node, "ends", None) or not all(type(each) is ChannelWrite for each in node.writers):
             return  # the answer may choose the next step
         written = {name for name, _ in step.task.writes} - {"__no_writes__"}
@@ -67,6 +71,7 @@ class Notes:
         outputs = step.level.outputs
         if not written:
             span.gave = "nothing"
+            span.guard = span.guard or _can_stop(_function(node.bound))
         elif step.level.parent is None and written <= state_keys(step.level.loop.specs).keys():
             span.gave = None if written & ({outputs} if isinstance(outputs, str) else set(outputs)) else "state"
 
@@ -89,6 +94,23 @@ def _gist(value: Any) -> Any:
 
 
 def _defined_at(bound: Any) -> str | None:
+    function = _function(bound)
+    return function and f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+
+
+def _can_stop(function: FunctionType | None, depth: int = 2) -> bool:
+    """Whether it, or a function of the user's that it names, holds a `raise`, an `assert` or an interrupt."""
+    if function is None or is_framework(function.__module__ or ""):
+        return False
+    code = function.__code__
+    if _RAISE in code.co_code[::2] or "interrupt" in code.co_names:
+        return True
+    named = map(function.__globals__.get, code.co_names if depth else ())
+    return any(_can_stop(each, depth - 1) for each in named if isinstance(each, FunctionType))
+
+
+def _function(bound: Any) -> FunctionType | None:
+    """The user's function behind a node."""
     fields = getattr(bound, "__dict__", {})
     function = fields.get("func") or fields.get("afunc")
     for _ in range(8):
@@ -101,8 +123,7 @@ def _defined_at(bound: Any) -> str | None:
         elif "__wrapped__" in vars(function):
             function = vars(function)["__wrapped__"]
         else:
-            code = function.__code__
-            return None if is_framework(function.__module__ or "") else f"{code.co_filename}:{code.co_firstlineno}"
+            return None if is_framework(function.__module__ or "") else function
     return None
 
 

@@ -138,6 +138,7 @@ class _Builder:
         self.own_ms: dict[int, float] = {}
         self._starts, self._freed, self._imported = starts, freed, tree.trace.source is not None
         self._nodes = {node.span.id: node for node in tree.root.walk()}
+        self._first = tree.root.children[:1]
         self._waiting: list[tuple[Node, Needs]] = []
 
     def moment(self, real_ms: float) -> int:
@@ -240,7 +241,7 @@ class _Builder:
 
     def _met(self, node: Node, needs: Needs, start: int) -> list[int]:
         """The moments that it needs and that came before it began. Any other is linked as it really was."""
-        since = BEGIN if needs.since is None else self.moments.get(needs.since, (None,))[0]
+        since = self._launch(node) if needs.since is None else self.moments.get(needs.since, (None,))[0]
         ends = [(self.moments[need].done if need in self.moments else None, need) for need in needs.after]
         met = []
         for earlier, need in ((since, 0), *ends):
@@ -251,6 +252,10 @@ class _Builder:
             else:
                 self.edges.append(Edge(BEGIN, start, node.start, 0))
         return met
+
+    def _launch(self, node: Node) -> int:
+        """Nothing can be sent while the graph is still starting up."""
+        return next((self.moments[first.span.id].asked for first in self._first if first.asked < node.start), BEGIN)
 
     def _began_within(self, node: Node, need: Node, start: int) -> bool:
         """As a tool does in the stream of the model that names it."""

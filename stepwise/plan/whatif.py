@@ -39,6 +39,9 @@ def predict(trace: Trace, conditions: Conditions) -> Trace:
         else:
             changes[span.id] = _travel(node, span, conditions.tool_rtt_ms)
     gone = _steps_named(tree.root, conditions.without)
+    inherited: dict[int, Needs | None] = {}
+    for span_id in sorted(gone):
+        inherited[span_id] = _kept(spans[span_id].needs, gone, inherited)
     dag = build(tree, "ran")
     result = replay(dag, changes | dict.fromkeys(gone, GONE))
     for span_id, moments in dag.moments.items():
@@ -46,7 +49,7 @@ def predict(trace: Trace, conditions: Conditions) -> Trace:
         span.asked_ms, span.start_ms, span.end_ms, span.got_ms = (result.reached[moment] for moment in moments)
         if span.how == "direct" and span.start_ms < span.asked_ms - 1e-6:
             span.how = "early"
-        span.needs, span.needs_guessing = _kept(span.needs, gone), _kept(span.needs_guessing, gone)
+        span.needs, span.needs_guessing = (_kept(each, gone, inherited) for each in (span.needs, span.needs_guessing))
     kept = [spans.get(span.id, span) for span in trace.spans if span.id not in gone]
     return replace(trace, total_ms=result.total_ms, spans=kept)
 
@@ -108,7 +111,14 @@ def _steps_named(root: Node, names: tuple[str, ...]) -> set[int]:
     return {inner.span.id for name in names for node in found[name] for inner in node.walk()}
 
 
-def _kept(needs: Needs | None, gone: set[int]) -> Needs | None:
+def _kept(needs: Needs | None, gone: set[int], inherited: dict[int, Needs | None]) -> Needs | None:
+    """A call that needed one that is gone needs what that one did, as it does in the replay."""
     if needs is None or needs.since in gone:
         return None
-    return Needs([need for need in needs.after if need not in gone], needs.since)
+    after, since = set(needs.after) - gone, needs.since
+    for need in gone.intersection(needs.after):
+        if (theirs := inherited.get(need)) is None:
+            return None
+        after.update(theirs.after)
+        since = max(since or 0, theirs.since or 0) or None
+    return Needs(sorted(after), since)

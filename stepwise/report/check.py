@@ -9,7 +9,7 @@ from typing import Any, Literal
 from rich.console import Console
 
 from stepwise.errors import StepwiseError
-from stepwise.report.figures import Figures, figures, percentile
+from stepwise.report.figures import Figures, figures, identity, percentile
 from stepwise.report.money import Prices
 from stepwise.report.table import draw
 from stepwise.report.text import counted, duration, listed, money, say
@@ -43,18 +43,18 @@ class Checked:
 
 def check(traces: Iterable[Trace], settings: Settings, given: dict[str, Any]) -> Checked:
     """`given` are fields of `Budget` that go before the settings."""
-    graphs: dict[str, list[Figures]] = {}
+    graphs: dict[tuple[str, ...], list[Figures]] = {}
     prices = Prices(settings)
     for trace in traces:
-        graphs.setdefault(trace.graph, []).append(figures(trace, prices))
-    budgets = {graph: settings.budget_of(graph).model_copy(update=given) for graph in graphs}
-    results = [result for graph, runs in graphs.items() for result in _results(runs, budgets[graph])]
+        graphs.setdefault(identity(trace), []).append(figures(trace, prices))
+    budgets = {graph: settings.budget_of(graph).model_copy(update=given) for graph, *_ in graphs}
+    results = [result for (graph, *_), runs in graphs.items() for result in _results(runs, budgets[graph])]
     if not results:
         raise StepwiseError(
-            f"No budget is set for {listed(graphs)}. Give --max-latency, --max-steps or --max-cost, "
+            f"No budget is set for {listed(budgets)}. Give --max-latency, --max-steps or --max-cost, "
             "or add [budgets] to stepwise.toml."
         )
-    unbudgeted = [graph for graph in graphs if all(result.graph != graph for result in results)]
+    unbudgeted = [graph for graph in budgets if all(result.graph != graph for result in results)]
     return Checked(all(result.passed for result in results), results, unbudgeted)
 
 

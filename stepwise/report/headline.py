@@ -39,7 +39,7 @@ def figures(summary: Summary) -> list[Figure]:
             found.append(Figure("first token", duration(summary.first_token_ms), f"{how}: the start of that answer"))
     basis = "inferred dependencies" if summary.source else "dependencies"
     found.append(Figure("floor", duration(summary.floor_ms), f"estimated: the least that its {basis} allow"))
-    found += [] if summary.source else _savings(summary)
+    found += [] if summary.source or summary.whatif else _savings(summary)
     found.append(_cost(summary))
     if summary.resumes:
         found.append(
@@ -77,7 +77,7 @@ def supposing(summary: Summary) -> list[str]:
         f"the model {100 * (given.utilisation or 0):g}% busy": given.utilisation is not None,
         f"prompts {given.prompt_size:g} times the size": given.prompt_size != 1,
         f"the model {given.model_speed:g} times as fast": given.model_speed != 1,
-        f"no {listed(given.without)}": given.without,
+        f"{listed(given.without)} left out": given.without,
     }
     share = f", {against.added_ms / against.recorded_ms:+.0%}" if against.recorded_ms else ""
     said = [
@@ -118,7 +118,8 @@ def _vendor(vendor: Vendor) -> str:
     server = f"{duration(vendor.server_ms)}{speed}"
     if vendor.network_ms is None:
         return f"Slow or far is unknown: a call to {name} takes {server}, and nothing timed its server apart."
-    lead = "Far away" if vendor.verdict == "far" else "Slow rather than far"
+    near = "Slow rather than far" if vendor.server_ms > vendor.network_ms else "Neither slow nor far"
+    lead = "Far away" if vendor.verdict == "far" else near
     return f"{lead}: a call to {name} spends {server} in the server and {duration(vendor.network_ms)} on the network."
 
 

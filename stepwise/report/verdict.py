@@ -30,7 +30,7 @@ class Split:
     """The total, divided along the chain of work that really set it."""
 
     model_ms: float
-    network_ms: float | None  # None if no model call measured it, and then it is in `model_ms`
+    network_ms: float | None  # None if no model call on that chain measured it, and then it is in `model_ms`
     tool_ms: float
     queue_ms: float
     retry_ms: float
@@ -86,7 +86,8 @@ def split(study: Study) -> Split:
             tool += ms - again - held
     own = max(0.0, study.tree.root.got - model - network - tool - queue - retry)
     limited = min(own, max(before, 0.0))  # a wait for a rate limiter or a worker lies in the enclosing span's time
-    measured = not study.models or any(place.node.span.network_ms is not None for place in study.models)
+    trips = [place.node.span.network_ms for place in study.models if place.node.span.id in worked]
+    measured = not trips or any(trip is not None for trip in trips)
     return Split(model, network if measured else None, tool, queue + limited, retry, own - limited)
 
 

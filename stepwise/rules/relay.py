@@ -43,7 +43,7 @@ class Rules(Layer):
         form = format_of(request.url)
         if not form or not (match := self._match(request, line)):
             return await self._onward(request, line)
-        rule, body = match
+        rule, body, question = match
         record = shared(Record, self._settings.home, rule)
         if reading := record.refresh():
             await line.wait(reading)
@@ -52,6 +52,8 @@ class Rules(Layer):
             line.decide("rule.off", False, standing.reason(rule), FIX)
             return await self._onward(request, line)
         answer = answer_of(rule) or standing.learnt
+        if not _possible(answer, body, question):
+            return await self._onward(request, line)
         if answer is None or _dice.random() < rule.sample:
             line.decide("rule.checked", True, f"This call went to the model, to check the rule {rule.title!r}.")
             return _watched(await self._onward(request, line), form, record)
@@ -59,13 +61,14 @@ class Rules(Layer):
         line.decide("rule.answered", True, f"The rule {rule.title!r} answered in place of the model.")
         return _reply(answer, form, body)
 
-    def _match(self, request: Request, line: Line) -> tuple[Rule, Json] | None:
-        if rules := [rule for rule in self._settings.rules if rule.covers(line.graph, line.step)]:
+    def _match(self, request: Request, line: Line) -> tuple[Rule, Json, Question] | None:
+        if rules := [rule for rule in self._settings.rules if rule.covers(line.graph, line.step, line.scope.tenant)]:
             with suppress(*MALFORMED):
                 body = json.loads(request.body)
                 if isinstance(body["model"], str) and _is_plain(body):
                     question = requested(body)
-                    return next(((rule, body) for rule in rules if _fits(rule, question)), None)
+                    fitting = (rule for rule in rules if _possible(answer_of(rule), body, question))
+                    return next(((rule, body, question) for rule in fitting if applies(rule, question)), None)
         return None
 
     async def _onward(self, request: Request, line: Line) -> Response:
@@ -80,8 +83,17 @@ def _is_plain(body: Json) -> bool:
     return body.get("n") in (None, 1) and not any(map(body.get, _BEYOND_A_RULE))
 
 
-def _fits(rule: Rule, question: Question) -> bool:
-    return all(call.name in question.tools for call in rule.tool_calls) and applies(rule, question)
+def _possible(answer: Answer | None, body: Json, question: Question) -> bool:
+    """Whether the model could have said this, given the tools and the form of answer that the request insists on."""
+    if answer is None:
+        return True
+    choice, called = body.get("tool_choice") or "auto", {name for name, _ in answer.calls}
+    kind, forced = (
+        (choice, None) if isinstance(choice, str) else (choice["type"], choice.get("function", choice).get("name"))
+    )
+    if called:
+        return kind != "none" and called <= question.tools.keys() and (not forced or called == {forced})
+    return kind in ("auto", "none") and (question.schema is None or answer.text.lstrip().startswith(("{", "[")))
 
 
 def _reply(answer: Answer, form: Format, body: Json) -> Response:

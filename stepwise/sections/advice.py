@@ -43,6 +43,7 @@ class Rule(Section):
     name: str | None = Field(default=None, min_length=1)
     graph: str = "*"
     step: str = Field(min_length=1)
+    tenant: str | None = Field(default=None, min_length=1)
     when: When = Field(default_factory=When)
     answer: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
@@ -54,8 +55,8 @@ class Rule(Section):
     def title(self) -> str:
         return self.name or self.step
 
-    def covers(self, graph: str, step: str) -> bool:
-        return step == self.step and _matches(graph, self.graph)
+    def covers(self, graph: str, step: str, tenant: str | None) -> bool:
+        return step == self.step and _matches(graph, self.graph) and self.tenant in (None, tenant)
 
     @model_validator(mode="after")
     def _check_answer(self) -> Rule:

@@ -67,6 +67,7 @@ class Span:
     latency: str | None = None  # of a model call whose class is not the run's
     regions: list[str] | None = None  # where a model call was allowed to go; none of them for `local_only`
     gave: Literal["nothing", "state"] | None = None  # of a step that asked a model and wrote none of the output
+    guard: bool = False  # such a step that is a gate, or that writes nothing and can raise or pause
 
 
 @dataclass(frozen=True, slots=True)

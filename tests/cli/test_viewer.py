@@ -110,6 +110,14 @@ def test_diff_compares_the_latest_run_with_the_one_before_of_its_graph():
     assert "20 ms faster (13%)" in text("diff", "0001", "0003")
 
 
+def test_diff_and_check_tell_unnamed_graphs_apart():
+    unnamed = {"graph": "LangGraph"}
+    save(agent(1, **unnamed), agent(2, laps=5, drawn={"other": None}, **unnamed), agent(3, **unnamed))
+    assert data("diff")["before"]["id"] == "0001"
+    results = data("check", "--max-steps", "2")["results"]
+    assert sorted((each["runs"], each["passed"]) for each in results) == [(1, False), (2, True)]
+
+
 @pytest.mark.parametrize(("shift", "significant"), [(1, False), (40, True)])
 def test_diff_tells_a_change_between_sets_from_noise(folder, shift, significant):
     before = [agent(number, 100 + 3 * number, age_s=7200) for number in range(10)]

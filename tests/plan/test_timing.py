@@ -163,3 +163,11 @@ def test_a_replay_of_the_run_as_it_ran_gives_back_every_time(found):
             node.end,
             node.got,
         ]
+
+
+def test_no_call_starts_before_the_graph_has():
+    run = Run(mode="observe")
+    run.asking("one", 90, 190, needs=after())
+    run.asking("two", 190, 290, needs=after())
+    found = timing(grow(run.trace))
+    assert (found.floor_ms, found.on_ms) == (190, 190)

@@ -100,6 +100,15 @@ def test_leaving_a_step_out_saves_what_the_run_waited_for_it():
         added(diamond().trace, without=("jion",))
 
 
+def test_a_chain_with_a_link_left_out_is_still_a_chain():
+    run = Run()
+    first = run.asking("first", 0, 100, needs=after())
+    middle = run.asking("middle", 100, 200, needs=after(first))
+    run.asking("last", 200, 300, needs=after(middle))
+    summary = summarise(predict(run.trace, Conditions(without=("middle",))))
+    assert (summary.total_ms, summary.floor_ms, summary.split.model_ms) == (200, 200, 200)
+
+
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.lists(spans, max_size=8), st.sampled_from([None, "OTLP"]))
 def test_no_change_changes_nothing_and_a_delay_never_helps(found, source):

@@ -137,3 +137,29 @@ def logged_inline():
 def summarised_inline():
     graph = StateGraph(State, output_schema=Reply)
     return graph.add_sequence([("reply", say("b")), ("remember", say("c", "b"))]).set_entry_point("reply")
+
+
+def refuse(verdict):
+    if verdict == "harmful":
+        raise ValueError(verdict)
+
+
+def guarded():
+    def moderate(state):
+        refuse(ask(f"b {state['a']}"))
+
+    return row(say("a"), moderate)
+
+
+@tool
+def pay(account: str):
+    """Pay a pound."""
+    write(f"paid {account}")
+    return "done"
+
+
+def paid_twice():
+    def settle(state):
+        return {"a": [each.invoke(state["question"]) for each in (balance, pay, pay, balance)]}
+
+    return row(settle)

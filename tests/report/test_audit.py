@@ -86,6 +86,35 @@ def test_what_stepwise_already_overlaps_or_merges_is_not_listed():
     assert audit(recorded(planted.repeated, traffic={"lag_s": None})) == []
 
 
+def test_a_write_made_twice_and_a_read_after_it_are_no_repeats():
+    assert audit(recorded(planted.paid_twice, traffic={"lag_s": None})) == []
+
+
+@pytest.mark.parametrize(
+    ("request_line", "found"), [("POST api/search", 1), ("POST api/orders", 0), ("PUT api/query", 0)]
+)
+def test_a_post_is_a_read_only_at_a_search_service(request_line, found):
+    run = Run()
+    for start, repeats in ((0, None), (100, 2)):
+        tool = run.add("tool", "t", run.step("tools", start, start + 100), start, start + 100, repeats=repeats)
+        run.add("http", request_line, tool, start, start + 100)
+    assert len(audit([run.trace])) == found
+
+
+@pytest.mark.parametrize(("last", "codes"), [("user", ["held-calls"]), ("tool", [])])
+def test_a_tool_is_not_to_be_moved_after_the_call_that_reports_it(last, codes):
+    run = Run()
+    run.add("tool", "pay", run.step("tools", 0, 100), 0, 100)
+    outline = Question([(last, "done")]).outline()
+    run.asking("agent", 100, 200, needs=Needs(since=3), needs_unheld=after(), held_at="app.py:3", outline=outline)
+    assert [each.code for each in audit([run.trace])] == codes
+
+
+def test_a_guard_is_neither_replaced_by_a_rule_nor_sent_to_the_background():
+    assert audit(recorded(planted.guarded, traffic={"lag_s": None})) == []
+    assert audit(recorded(planted.fixed, 20, {"lag_s": None}, gates=["step1"])) == []
+
+
 def test_a_held_call_points_at_the_line_that_holds_it():
     (finding,) = audit(recorded(planted.held, traffic=SLOW | {"lag_s": None}))
     assert "/notes" in line_at(finding.site)

@@ -67,6 +67,31 @@ def test_a_printed_rule_once_pasted_answers_in_place_of_the_model(folder, store_
     assert summarise(traces[3]).serving.ruled_calls == {"step1": 1}
 
 
+def test_a_rule_from_one_tenants_runs_answers_for_no_other(folder):
+    builder = row(decide("a"))
+    with stepwise.scope(tenant="acme"):
+        (finding,) = audit(run(stepwise.wrap(builder.compile()), *numbered(20))[1])
+    (folder / "stepwise.toml").write_text(finding.fix.split("\n", 1)[1] + "\nsample = 0\n")
+    graph = stepwise.wrap(builder.compile())
+    for tenant, asked in (("acme", []), ("globex", ["a"]), (None, ["a"])):
+        with stepwise.scope(tenant=tenant):
+            assert run(graph, "ticket 50")[2] == asked
+
+
+@pytest.mark.parametrize("form", MODELS)
+def test_a_rule_gives_no_answer_that_the_request_forbids(form):
+    calling = {"tool_calls": [{"name": "lookup"}]}
+    none = {"type": "none"} if form == "messages" else "none"
+    for choice, answer, asked in (("any", {"answer": "x"}, 1), (none, calling, 1), ("lookup", calling, 0)):
+        model = MODELS[form].bind_tools([lookup], tool_choice=choice)
+        graph = ruled(row(say("a", model=model)), {"step": "step1"} | answer)
+        assert len(run(graph, "q")[2]) == asked
+
+
+def test_plain_text_does_not_answer_a_call_for_structured_output():
+    assert run(ruled(row(decide("a")), {"step": "step1", "answer": "yes"}), "q")[2] == ["a"]
+
+
 def test_an_answer_known_by_its_digest_is_learnt_from_the_first_call_that_gives_it():
     graph = ruled(row(decide("a")), {"step": "step1", "answer_digest": Answer(FINE["answer"]).digest})
     results, _, asked = run(graph, "unusual", "usual", "unusual")

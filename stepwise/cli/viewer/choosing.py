@@ -16,6 +16,7 @@ from itertools import chain
 from pathlib import Path
 
 from stepwise.errors import StepwiseError
+from stepwise.report.figures import identity
 from stepwise.report.text import console, say
 from stepwise.scopes import DURATION, seconds
 from stepwise.trace import readers, store
@@ -37,6 +38,7 @@ class Choice:
     latency: str | None = None
     step: str | None = None
     slower_than: str | None = None
+    like: Trace | None = None  # only runs of the same graph as this one
 
     def runs(self, home: Path) -> Iterator[Trace]:
         """The latest first under `last`. Otherwise a file at a time, so that a large store need not fit in memory."""
@@ -71,6 +73,7 @@ class Choice:
             and self.tenant in (None, trace.tenant)
             and self.latency in (None, trace.latency)
             and (self.graph in (None, trace.graph) or fnmatchcase(trace.graph, self.graph or ""))
+            and (self.like is None or identity(trace) == identity(self.like))
             and since <= trace.started_at < until
             and (slow_ms is None or trace.total_ms > slow_ms)
             and (not self.step or any(span.kind == "step" and span.name == self.step for span in trace.spans))

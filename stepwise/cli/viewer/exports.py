@@ -9,6 +9,7 @@ from pathlib import Path
 
 from stepwise import private
 from stepwise.errors import StepwiseError
+from stepwise.report.figures import identity
 from stepwise.report.summary import Summary
 from stepwise.report.text import console, counted, say
 from stepwise.trace import readers, store
@@ -44,7 +45,7 @@ class Exports:
 
 def _alike(trace: Trace, among: Iterable[Loaded]) -> list[Trace]:
     runs = (loaded.trace for loaded in islice(among, MAX_SEARCHED))
-    return [run for run in runs if (run.graph, run.mode) == (trace.graph, trace.mode) and run.id != trace.id]
+    return [run for run in runs if (identity(run), run.mode) == (identity(trace), trace.mode) and run.id != trace.id]
 
 
 def _save(path: Path, text: str, source: Path | None, hint: str) -> None:

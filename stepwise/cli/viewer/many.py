@@ -30,11 +30,8 @@ def runs_command(choice: Choice, as_json: bool) -> None:
     elif not found:
         say(out, choice.nothing(in_force.home))
     else:
-        width = next(
-            n
-            for n in (8, 16, 32, 200)
-            if n == 200 or len({run.id[:n] for run in found}) == len({run.id for run in found})
-        )
+        ids = {run.id for run in found}
+        width = next((n for n in (8, 16, 32) if len({each[:n] for each in ids}) == len(ids)), 200)
         head = ["run", "started", "graph", "status", "total", "steps", "cost"]
         table.draw(out, head, [_row(run, width) for run in found], names=2, words=4)
         if len(found) == choice.last:
@@ -90,29 +87,25 @@ def _sides(
     before: str | None, after: str | None, at: str | None, choice: Choice, home: Path
 ) -> tuple[list[Trace], list[Trace]]:
     def named(name: str | None) -> list[str] | None:
-        return (
-            None
-            if name is None
-            else [name]
-            if os.path.exists(name) or "," not in name
-            else [*filter(None, name.split(","))]
-        )
+        if name is None:
+            return None
+        return [name] if os.path.exists(name) or "," not in name else [*filter(None, name.split(","))]
 
     if at:
         if after:
             raise StepwiseError("--at divides one set of runs. Give it with one file or folder, or with none.")
         chosen = replace(choice, sources=named(before))
-        chosen = replace(chosen, graph=chosen.graph or next(replace(chosen, last=1).some(home)).graph)
+        latest = next(replace(chosen, last=1).some(home))
+        chosen = replace(chosen, like=None if choice.graph else latest)
         sides = [list(replace(chosen, until=at).runs(home)), list(replace(chosen, since=at).runs(home))]
         if not all(sides):
-            raise StepwiseError(
-                f"No run of {chosen.graph} began {'after' if sides[0] else 'before'} {at!r}. Give another time."
-            )
+            side = "after" if sides[0] else "before"
+            raise StepwiseError(f"No run of {choice.graph or latest.graph} began {side} {at!r}. Give another time.")
         return sides[0], sides[1]
     later = list((replace(choice, sources=named(after)) if after else replace(choice, last=1)).some(home))
     if before:
         return list(replace(choice, sources=named(before)).some(home)), later
-    earlier = list(replace(choice, graph=later[0].graph, last=2).runs(home))[1:]
+    earlier = list(replace(choice, like=later[0], last=2).runs(home))[1:]
     if not earlier:
         raise StepwiseError(f"Only one run of {later[0].graph} is stored. Run it again, or name two runs or files.")
     return earlier, later

@@ -75,6 +75,12 @@ class Case:
         """Those calls, by the place in the code that made them."""
         return list(grouped(self.asked, lambda call: (call.place.path, call.site, call.span.name)).values())
 
+    @cached_property
+    def guards(self) -> set[str]:
+        """The steps that are there to stop a run. Their answer matters just when it is not the usual one."""
+        found = self.where(lambda span: span.guard or (span.kind == "step" and span.status == "paused"))
+        return {seen.place.path for seen in found}
+
     def where(self, test: Callable[[Span], object]) -> Iterator[Seen]:
         return (
             Seen(study, place) for study in self.studies for place in study.places.values() if test(place.node.span)

@@ -17,6 +17,7 @@ from typing import Any
 from stepwise.plugins import Finding
 from stepwise.report.advice import FEW_RUNS
 from stepwise.report.audit.case import Case, Seen, grouped, steps_of
+from stepwise.report.figures import UNNAMED
 from stepwise.report.text import counted, nearby, printable
 from stepwise.rules import digest_of
 from stepwise.trace.outline import OFFSETS, WIDTH, Answer, Outline
@@ -49,7 +50,8 @@ def bound(trials: int, tried: int = 1) -> float:
 
 
 def fixed(case: Case) -> Iterator[Finding]:
-    known = [(seen, seen.outline) for seen in case.asked if seen.outline and seen.outline.called is not None]
+    unguarded = (seen for seen in case.asked if seen.place.path not in case.guards)
+    known = [(seen, seen.outline) for seen in unguarded if seen.outline and seen.outline.called is not None]
     prompts = grouped(known, lambda pair: pair[0].study)
     inputs = {study: hash(tuple(_prompt(outline) for _, outline in pairs)) for study, pairs in prompts.items()}
     for step, pairs in grouped(known, lambda pair: pair[0].place.step.span.name).items():
@@ -67,19 +69,30 @@ def fixed(case: Case) -> Iterator[Finding]:
             if bound(_trials(group), tried) <= MAX_BOUND:
                 covered.update(group)
                 found.append((group, when, tried))
-        pasted = {digest_of(rule) for rule in case.settings.rules if rule.covers(case.graph, step)}
-        fresh = (each for each in found if each[0][0].outline.answer not in pasted)
+        fresh = (each for each in found if not _pasted(case, step, each[0]))
         yield from (_finding(case, step, *each) for each in list(fresh)[:MAX_RULES_A_STEP])
 
 
 def turned_off(case: Case) -> Iterator[Finding]:
-    latest = {each.step: each for study in case.studies for each in study.trace.decisions if each.code == "rule.off"}
-    for step, decision in latest.items():
-        if any(rule.covers(case.graph, step) for rule in case.settings.rules):
+    traces = (study.trace for study in case.studies)
+    latest = {each.step: (each, run.tenant) for run in traces for each in run.decisions if each.code == "rule.off"}
+    for step, (decision, tenant) in latest.items():
+        if any(rule.covers(case.graph, step, tenant) for rule in case.settings.rules):
             message = f"A rule in {printable(step, 60)} has turned itself off."
             yield Finding(
                 code="rule-off", layer="steps", message=message, evidence=decision.reason, fix=decision.fix, step=step
             )
+
+
+def _pasted(case: Case, step: str, group: list[_Call]) -> bool:
+    rules = (rule for rule in case.settings.rules if rule.covers(case.graph, step, _tenant(group)))
+    return group[0].outline.answer in map(digest_of, rules)
+
+
+def _tenant(group: list[_Call]) -> str | None:
+    """One tenant's calls are no evidence about another's."""
+    tenants = {call.seen.study.trace.tenant for call in group}
+    return tenants.pop() if len(tenants) == 1 else None
 
 
 def _prompt(outline: Outline) -> tuple[int, str, str]:
@@ -139,14 +152,16 @@ def _finding(case: Case, step: str, group: list[_Call], condition: dict[str, Any
     when = _shared(group) | {"max_chars": longest + longest // 4} | condition
     answer, limit = _answer(case, group), f"{bound(trials, tried):.1%}"
     saving_ms, saving_usd = case.removed(seen)
+    shared = "  # any unnamed graph: use compile(name=...)" if case.graph == UNNAMED else ""
     rule = [
         "[[rules]]" + (f"  # {printable(nearby(seen[0].site))}" if seen[0].site else ""),
-        *([] if case.inferred else [f"graph = {_toml(case.graph)}"]),
+        *([] if case.inferred else [f"graph = {_toml(case.graph)}{shared}"]),
         f"step = {_toml(step)}",
+        *([f"tenant = {_toml(tenant)}"] if (tenant := _tenant(group)) else []),
         *(f"when.{name} = {_toml(value)}" for name, value in when.items() if value is not None),
         *_written(answer, group[0].outline.answer),
     ]
-    paste = "Once the graph is wrapped, paste" if case.inferred else "Paste"
+    paste = "wrap the graph and paste" if case.inferred else "paste"
     names = group[0].outline.called
     said = f"calls {printable(', '.join(names), 60)} in the same way" if names else "gives the same answer"
     said = f"answers {printable(answer.text.strip(), 60)}" if answer and not names else said
@@ -158,7 +173,9 @@ def _finding(case: Case, step: str, group: list[_Call], condition: dict[str, Any
         message=f"The model in {steps_of(seen)} always {said}{given}.",
         evidence=f"All {counted(len(group), 'call')} that meet the rule's condition agree, over {trials:,} different "
         f"inputs. With {CONFIDENCE:.0%} confidence, it would differ for under {limit} of such inputs.",
-        fix="\n".join([f"{paste} this at the end of stepwise.toml:", *rule]),
+        fix="\n".join(
+            [f"Unless the step is there to catch a rare case, {paste} this at the end of stepwise.toml:", *rule]
+        ),
         step=seen[0].place.path,
         site=seen[0].site,
         saving_ms=saving_ms,

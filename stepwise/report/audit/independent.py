@@ -46,7 +46,9 @@ def in_turn(case: Case) -> Iterator[Finding]:
 def held(case: Case) -> Iterator[Finding]:
     """One finding for each line of the user's that kept calls from going early."""
     kept = case.where(lambda span: span.needs_unheld and span.held_at)
-    for calls in case.largest(grouped(kept, lambda call: call.span.held_at).values()):
+    # A model that is told a tool's result must not hear it before the tool has acted.
+    movable = (call for call in kept if not (call.outline and call.outline.last == "tool"))
+    for calls in case.largest(grouped(movable, lambda call: call.span.held_at).values()):
         yield from _held(case, calls)
 
 

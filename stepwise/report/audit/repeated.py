@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
+import re
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 
 from stepwise.plan.phases import Retry, lost_to, was_sent
 from stepwise.plugins import Finding
 from stepwise.report.audit.case import Case, Seen, grouped, steps_of
-from stepwise.report.study import Study
+from stepwise.report.study import Place, Study
 from stepwise.report.text import counted, duration, listed, printable
+
+# Search services take a POST, and say so in its path.
+_WRITE = re.compile(r"(PUT|PATCH|DELETE)\b|POST\b(?!.*(?i:search|query|retriev|lookup|embed|rerank|extract|scrape))")
 
 
 def reads(case: Case) -> Iterator[Finding]:
     firsts = {again: first for study in case.studies for again, first in _repeats(study)}
     for calls in case.largest(grouped(firsts, lambda call: (call.span.kind, call.span.name)).values()):
         call, (saving_ms, saving_usd) = calls[0], case.removed(calls)
-        if case.inferred:
-            fix = "Keep the first result in the state."
-        elif call.study.trace.mode != "on":
-            fix = 'Keep the first result in the state, or run with mode="on", which merges equal reads.'
-        else:
-            fix = "Keep the first result in the state. Or, if it only reads, declare it read_only, and it is merged."
+        fix = "If it only reads, and nothing in between can change its answer, keep the first result in the state"
+        if not case.inferred:
+            merge = "declare it read_only" if call.study.trace.mode == "on" else 'run with mode="on"'
+            fix += f", or {merge} to have it merged"
         yield Finding(
             code="repeated-read",
             layer="steps",
             message=f"{printable(call.span.name, 60)} is asked the same thing again in {steps_of(calls)}.",
             evidence=f"{counted(len(calls), 'call')} in {case.share_of_runs(calls)} had the arguments and the result "
             f"of an earlier one in {steps_of(firsts[each] for each in calls)}.",
-            fix=fix,
+            fix=f"{fix}.",
             step=call.place.path,
             site=call.site,
             saving_ms=saving_ms,
@@ -37,7 +40,11 @@ def reads(case: Case) -> Iterator[Finding]:
 
 
 def _repeats(study: Study) -> Iterator[tuple[Seen, Seen]]:
-    """Each outermost repeat that really did its work again, with the call that it repeats."""
+    """Each outermost repeat that really did its work again, with the call that it repeats.
+
+    A write made twice is no waste, and nor is a read that follows one.
+    """
+    writes = sorted(place.node.start for place in study.places.values() if _writes(place))
     earlier: dict[tuple[str, ...], int] = {}
     inside: set[int] = set()
     for key, place in study.places.items():
@@ -50,8 +57,14 @@ def _repeats(study: Study) -> Iterator[tuple[Seen, Seen]]:
         elif first_id != key and first_id and (first := study.places.get(first_id)):
             inside.add(key)
             polled = span.kind == "http" and first.step is place.step and first.node.span.site == span.site
-            if not polled and any(was_sent(node.span) for node in place.node.walk() if not node.children):
+            written = bisect_left(writes, first.node.start) < bisect_right(writes, place.node.end)
+            if not (polled or written) and any(was_sent(node.span) for node in place.node.walk() if not node.children):
                 yield Seen(study, place), Seen(study, first)
+
+
+def _writes(place: Place) -> bool:
+    span = place.node.span
+    return span.kind == "http" and place.outermost.span.kind in ("http", "tool") and bool(_WRITE.match(span.name))
 
 
 def retries(case: Case) -> Iterator[Finding]:

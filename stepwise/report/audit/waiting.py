@@ -68,7 +68,7 @@ def _went_alone(case: Case, call: Seen) -> bool:
 
 def nobody_waits(case: Case) -> Iterator[Finding]:
     inline = (call for call in case.asked if call.study.trace.latency == "interactive" and call.place.step.span.id)
-    ended = [call for call in inline if call.study.trace.status == "ok"]
+    ended = [call for call in inline if call.study.trace.status == "ok" and call.place.path not in case.guards]
     unread = {
         call for study, calls in grouped(ended, lambda call: call.study).items() for call in _unread(study, calls)
     }
@@ -86,7 +86,7 @@ def nobody_waits(case: Case) -> Iterator[Finding]:
             code="nobody-waits",
             message=f"The caller waits for {steps_of(calls)}, and gets nothing from it.",
             evidence=f"In {case.share_of_runs(calls)}, the step {why}.",
-            fix="Unless its side effect must come before the reply, hand it to stepwise.submit as a background job.",
+            fix="Unless it checks or delivers the reply, or must come first, hand it to stepwise.submit as a job.",
             step=call.place.path,
             site=call.site,
             saving_ms=case.removed(Seen(each.study, each.study.places[each.place.step.span.id]) for each in calls)[0],
