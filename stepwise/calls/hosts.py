@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 NARROW_FOR_S = 300
 FIRST_SUSPICION_S = 10
+TRUSTED_FOR_S = 300
 MAX_HOSTS = 1024
 QUEUED = 1.7  # a call this many times slower than the host's best pace may have waited for a slot
 SHORTEST_JUDGED_S = 0.02
@@ -38,7 +39,7 @@ class Host:
         self._pace: dict[str, float] = {}
         self._ends: deque[float] = deque(maxlen=16)
         self._strikes = 0
-        self._suspicion_s = 0.0
+        self._suspicion_s = self._parallel_until = 0.0
 
     def room(self, most: int) -> int:
         """How many more early calls may start. On a narrowed host one place is kept for the real run."""
@@ -84,10 +85,12 @@ class Host:
             alone = not self._ends or now - self._ends[-1] > 0.5 * expected
             followed = any(0.7 < (now - end) / expected < 1.3 for end in self._ends if end > departure.at)
             self._ends.append(now)
+            if not alone:  # two calls were served at once, so slow ones are only slow
+                self._parallel_until = now + TRUSTED_FOR_S
             ours = time.process_time() - departure.cpu_s > took - expected  # this process's own work may be the delay
             if departure.ahead and expected > SHORTEST_JUDGED_S and not (ours and took > QUEUED * expected):
                 self._strikes = self._strikes + 1 if took > QUEUED * expected and followed and alone else 0
-                if self._strikes >= 2:
+                if self._strikes >= 2 and now >= self._parallel_until:
                     self._suspect(now)
 
 

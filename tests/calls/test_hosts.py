@@ -44,3 +44,13 @@ def test_a_delay_that_this_process_spent_computing_is_no_queue(clock):
     host, clock.busy = hosts.Host(), True
     serve_in_turn(host, clock)
     assert host.room(8) == 8
+
+
+def test_a_host_that_served_two_calls_at_once_is_only_slow(clock):
+    host, clock.now = hosts.Host(), 1
+    departures = host.depart(), host.depart()
+    clock.now += 1
+    for departure in departures:
+        host.arrive(departure, "model", 10)
+    serve_in_turn(host, clock)
+    assert host.room(8) == 8
