@@ -6,12 +6,13 @@ import runpy
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import httpx
 import pytest
 
 from stepwise.trace import store
-from tests.support.server import server
+from tests.support.server import URL, server
 
 TICKET = {"text": "Order 4417 is nine days late."}
 FIRST_THREE = "Classify Describe List"
@@ -27,10 +28,20 @@ def early_calls(home):
     return [sum(span.how == "early" for span in run.trace.spans) for run in store.runs(home)]
 
 
+ROUTED = f"""
+speculate = true
+endpoints.near = {{ kind = "openai", url = "{URL}/v1", api_key_env = "OPENAI_API_KEY", slots = 8, cache_marks = true }}
+routes = [{{ models = ["gpt-*"], interactive = ["near"] }}]
+"""
+
+
 @pytest.mark.needs("langgraph_api", "langgraph_cli")
-def test_langgraph_dev_serves_it_with_no_blocking_call(start, plain_reply, home, monkeypatch):
+@pytest.mark.parametrize("settings", ["", ROUTED], ids=["default", "routed"])
+def test_langgraph_dev_serves_it_with_no_blocking_call(settings, start, plain_reply, home, monkeypatch):
+    """Its detector watches every event loop in the process, so the one that serves routes too."""
     from langgraph_sdk import get_sync_client
 
+    Path("stepwise.toml").write_text(settings)
     monkeypatch.setenv("LANGGRAPH_CLI_NO_ANALYTICS", "1")
     monkeypatch.setenv("LANGGRAPH_NO_VERSION_CHECK", "1")
     service = start("langgraph", "dev", "--no-browser", "--no-reload")

@@ -1,4 +1,4 @@
-"""The ledger of one machine."""
+"""The ledger of one machine. Its I/O is on a thread, so that a slow disk stops no event loop."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import asyncio
 import sqlite3
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from stepwise.private import make_folder
 from stepwise.serving.admission.ledger import Rows, Unavailable
+from stepwise.serving.threads import Worker, shared
 
 T = TypeVar("T")
 FILE = "ledger-v1.sqlite"
@@ -22,6 +25,10 @@ CREATE TABLE IF NOT EXISTS entries (
     grp TEXT, member TEXT, text TEXT NOT NULL, expires REAL NOT NULL, PRIMARY KEY (grp, member)
 ) WITHOUT ROWID;
 """
+
+
+class _Locked(Exception):
+    pass
 
 
 class SqliteBook:
@@ -39,25 +46,41 @@ class SqliteBook:
         await self._run(lambda database: self._write(database, group, member, text, ttl_s))
 
     async def turn(self, group: str, member: str, decide: Callable[[Rows], str], ttl_s: float) -> None:
+        loop, wanted = asyncio.get_running_loop(), True
+
+        async def on_the_loop(rows: Rows) -> str:
+            if not wanted:  # the caller ran out of time, and has decided alone
+                raise _Locked
+            return decide(rows)
+
         def work(database: sqlite3.Connection) -> None:
             with database:
                 database.execute("BEGIN IMMEDIATE")
-                self._write(database, group, member, decide(_read(database, group)), ttl_s)
+                deciding = asyncio.run_coroutine_threadsafe(on_the_loop(_read(database, group)), loop)
+                self._write(database, group, member, deciding.result(), ttl_s)
 
-        await self._run(work)
+        try:
+            await self._run(work)
+        finally:
+            wanted = False
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """SQLite's own wait for a lock would stop the loop, and every call on it."""
+        """SQLite's own wait for a lock backs off too far, and could not be given up."""
         while True:
-            try:
-                return work(self._database or self._open())
-            except (sqlite3.Error, OSError) as error:
-                if not getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
-                    if self._database:
-                        self._database.close()
-                    self._database = None
-                    raise Unavailable(f"{self.path}: {error}") from error
+            with suppress(_Locked):
+                return await asyncio.wrap_future(shared(Worker, "ledger").submit(partial(self._try, work)))
             await asyncio.sleep(0.001)
+
+    def _try(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        try:
+            return work(self._database or self._open())
+        except (sqlite3.Error, OSError) as error:
+            if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                raise _Locked from None
+            if self._database:
+                self._database.close()
+            self._database = None
+            raise Unavailable(f"{self.path}: {error}") from error
 
     def _open(self) -> sqlite3.Connection:
         make_folder(self.path.parent)
