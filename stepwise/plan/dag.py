@@ -22,6 +22,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple
 
 from stepwise.plan.tree import Node, Tree
@@ -43,6 +44,9 @@ class Edge(NamedTuple):
     span: int  # whose time it is; 0 is the run's own
     part: int = WAIT
     queued_ms: float = 0.0  # of `ms`
+
+
+_edge = partial(tuple.__new__, Edge)  # with no Python frame, since a large run has a million
 
 
 class Moments(NamedTuple):
@@ -89,7 +93,7 @@ def build(tree: Tree, starts: Starts, *, freed: Container[int] = ()) -> Dag:
 def replay(dag: Dag, changes: Changes | None = None, *, queues: bool = True) -> Replay:
     changes = changes or {}
     reached, took = [-math.inf] * dag.size, [0.0] * dag.size
-    via: dict[int, Edge] = {}
+    via = dag.edges[:1] * dag.size
     reached[BEGIN] = 0.0
     for edge in dag.edges:
         earlier, later, ms, span, part, queued_ms = edge
@@ -99,8 +103,8 @@ def replay(dag: Dag, changes: Changes | None = None, *, queues: bool = True) -> 
             ms = _changed(ms, part, changes[span], dag.own_ms.get(span, 0.0))
         if ms < 0:  # a tool that began inside a model's stream cannot begin before that stream
             ms = max(ms, -took[earlier])
-        if reached[earlier] + ms > reached[later]:
-            reached[later], took[later], via[later] = reached[earlier] + ms, ms, edge
+        if (at := reached[earlier] + ms) > reached[later]:
+            reached[later], took[later], via[later] = at, ms, edge
     longest, moment = [], dag.end
     while moment != BEGIN:
         longest.append((via[moment], took[moment]))
@@ -148,14 +152,14 @@ class _Builder:
     def _then(self, earlier: int, real_ms: float, own: int, part: int) -> int:
         """A new moment, as long after `earlier` as it really was."""
         later, ms = self.moment(real_ms), max(0.0, real_ms - self.real[earlier])
-        self.edges.append(Edge(earlier, later, ms, own, part))
+        self.edges.append(_edge((earlier, later, ms, own, part, 0.0)))
         if part != WAIT:
             self.own_ms[own] = self.own_ms.get(own, 0.0) + ms
         return later
 
     def _join(self, one: int, other: int, real_ms: float, own: int) -> int:
         join = self.moment(real_ms)
-        self.edges += Edge(one, join, 0.0, own), Edge(other, join, 0.0, own)
+        self.edges += _edge((one, join, 0.0, own, WAIT, 0.0)), _edge((other, join, 0.0, own, WAIT, 0.0))
         return join
 
     def work(self, node: Node, start: int) -> int:
@@ -222,7 +226,7 @@ class _Builder:
 
     def _lead_in(self, node: Node, earlier: int, start: int, ms: float) -> None:
         ms = max(ms, 0.0)
-        self.edges.append(Edge(earlier, start, ms, node.span.id, WAIT, min(max(node.span.queue_ms, 0.0), ms)))
+        self.edges.append(_edge((earlier, start, ms, node.span.id, WAIT, min(max(node.span.queue_ms, 0.0), ms))))
 
     def join_needs(self) -> None:
         """Done last, because a call may need one that the real run came to later."""

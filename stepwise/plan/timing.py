@@ -24,10 +24,11 @@ def timing(tree: Tree) -> Timing:
     dag = build(tree, "guessing" if trace.speculate and not observed else "needs")
     unheld = {span.id: -held_ms(span) for span in trace.spans if span.served}
     floor = replay(dag, unheld, queues=False)
+    on_ms = min(replay(dag).total_ms, total) if observed else None
+    del dag  # the next takes its memory
     helped = any(span.how in ("early", "merged") for span in trace.spans)
     # Nothing says how long a pooled call would have taken alone, so no saving is claimed.
     helped &= not any(span.served and span.served.pooled is not None for span in trace.spans)
-    on_ms = min(replay(dag).total_ms, total) if observed else None
     return Timing(
         floor_ms=min(floor.total_ms, total),  # rounding aside, it already is
         critical_path=floor.path,

@@ -18,6 +18,8 @@ from stepwise.report.study import Study
 from stepwise.report.text import to_json
 from stepwise.trace.model import Decision, Trace
 
+MAX_INDENTED_STEPS = 1_000  # indenting is five times slower, and nobody reads that much
+
 
 @dataclass(frozen=True)
 class Leg:
@@ -99,7 +101,7 @@ class Summary:
     whatif: Supposed | None = None
 
     def to_json(self) -> str:
-        return to_json(self)
+        return to_json(self, indent=len(self.steps) <= MAX_INDENTED_STEPS)
 
 
 def summarise(

@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.text import Text
 
 MAX_CHARACTERS = 500
+_AS_THEY_ARE = {str, int, bool, type(None)}
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -94,15 +95,15 @@ def moment(epoch_s: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(max(epoch_s, 0)))
 
 
-def to_json(report: Any) -> str:
+def to_json(report: Any, *, indent: bool = True) -> str:
     """Dataclasses become objects. Times are rounded to a microsecond, and all else to nine places."""
-    return json.dumps(_plain(report, 9), indent=2)
+    return json.dumps(_plain(report, 9), indent=2 if indent else None)
 
 
 def _plain(value: Any, places: int) -> Any:
     if type(value) is float:
         return round(value, places)
-    if value is None or type(value) in (str, int, bool):
+    if type(value) in _AS_THEY_ARE:
         return value
     if isinstance(value, list | tuple):
         return [_plain(item, places) for item in value]
@@ -110,7 +111,10 @@ def _plain(value: Any, places: int) -> Any:
         return {_plain(key, places): _plain(item, places) for key, item in value.items()}
     if not is_dataclass(value):
         return str(value)
-    return {name: _plain(getattr(value, name), own or places) for name, own in _fields(type(value))}  # type: ignore[arg-type]
+    return {
+        name: item if type(item := getattr(value, name)) in _AS_THEY_ARE else _plain(item, own or places)
+        for name, own in _fields(type(value))  # type: ignore[arg-type]
+    }
 
 
 @cache

@@ -16,13 +16,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import SchemaValidator
+from typing_extensions import TypedDict
 
 from stepwise.errors import StepwiseError
-from stepwise.trace.model import Span, Trace
+from stepwise.trace.model import How, Kind, Span, Status, Trace
+from stepwise.trace.served import Served
 
 VERSION = 1
 MAX_FILE_BYTES = 256_000_000
@@ -32,6 +34,7 @@ MAX_EPOCH_S = 10**11
 
 _NEXT_VALUE = re.compile(r"[^\s,\[\]]")  # records saved as one array read the same
 _NEXT_RECORD = re.compile(r"^\{", re.MULTILINE)
+_RUN_BREAK = re.compile(rb'\n(?=\{"version":)')
 
 
 @dataclass
@@ -52,6 +55,25 @@ class _Head:
     version: Literal[1]
     spans: int
     run: Trace
+
+
+class _Brief(TypedDict):
+    """What a span's time, tokens and price are taken from."""
+
+    id: int
+    parent: int | None
+    kind: Kind
+    name: str
+    start_ms: float
+    end_ms: float
+    asked_ms: float | None
+    got_ms: float | None
+    how: NotRequired[How]
+    status: NotRequired[Status]
+    input_tokens: NotRequired[int | None]
+    output_tokens: NotRequired[int | None]
+    cached_tokens: NotRequired[int | None]
+    served: NotRequired[Served | None]
 
 
 @cache
@@ -78,21 +100,25 @@ def encode(trace: Trace) -> bytes:
     return b"\n".join([head, *lines, b""])
 
 
-def read(path: Path) -> list[Loaded]:
-    """The runs in a file, in the order written. There is at least one."""
-    text = text_of(path)
-    return _as_written(text) or decode(text, str(path))
+def read(path: Path, *, brief: bool = False) -> list[Loaded]:
+    """The runs in a file, in the order written. There is at least one.
+
+    `brief` is for sums over many runs. It is twice as fast, and may leave a span's other fields at their defaults.
+    """
+    data = _bytes_of(path)
+    return _as_written(data, brief) or decode(_text(data), str(path))
 
 
-def _as_written(text: str) -> list[Loaded] | None:
+def _as_written(data: bytes, brief: bool) -> list[Loaded] | None:
     """Twice as fast as `decode`, for a file that is whole and has not been saved anew. None for any other."""
     runs = []
     try:
-        for run in re.split(r'\n(?=\{"version":)', text.rstrip()):
-            first, _, rest = run.partition("\n")
-            head = _validator(_Head).validate_json(first)
-            spans = head.run.spans = _validator(list[Span]).validate_json("[" + rest.replace("\n", ",") + "]")
-            ids = [span.id for span in spans]
+        for run in _RUN_BREAK.split(data):
+            first, _, rest = run.rstrip().partition(b"\n")
+            head, listed = _validator(_Head).validate_json(first), b"[%s]" % rest.replace(b"\n", b",")
+            spans = _validator(list[_Brief] if brief else list[Span]).validate_json(listed)
+            head.run.spans = [Span(**fields) for fields in spans] if brief else spans
+            ids = [span.id for span in head.run.spans]
             if len(ids) != head.spans or ids != sorted(set(ids)) or abs(head.run.started_at) >= MAX_EPOCH_S:
                 return None
             runs.append(Loaded(head.run))
@@ -102,14 +128,20 @@ def _as_written(text: str) -> list[Loaded] | None:
 
 
 def text_of(path: Path) -> str:
+    return _text(_bytes_of(path))
+
+
+def _text(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def _bytes_of(path: Path) -> bytes:
     try:
-        with path.open("rb") as file:
-            data = b"" if (large := path.stat().st_size > MAX_FILE_BYTES) else file.read(MAX_FILE_BYTES)
+        if path.stat().st_size <= MAX_FILE_BYTES:
+            return path.read_bytes()
     except OSError as error:
         raise StepwiseError(f"{path} cannot be read: {error.strerror}.") from error
-    if large:
-        raise StepwiseError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes for a trace file.")
-    return data.decode(json.detect_encoding(data), errors="replace")
+    raise StepwiseError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes for a trace file.")
 
 
 def decode(text: str, source: str) -> list[Loaded]:

@@ -132,7 +132,9 @@ def _files(home: Path) -> list[tuple[int, str, int]]:
     return sorted(found, reverse=True)
 
 
-def runs(home: Path, *, mentioning: str = "", since: Callable[[], float] = lambda: 0.0) -> Iterator[Loaded]:
+def runs(
+    home: Path, *, mentioning: str = "", since: Callable[[], float] = lambda: 0.0, brief: bool = False
+) -> Iterator[Loaded]:
     """Stored runs, by file from the last written.
 
     `mentioning` skips files without that text, unparsed. `since` is asked before each file for the earliest start that
@@ -152,7 +154,7 @@ def runs(home: Path, *, mentioning: str = "", since: Callable[[], float] = lambd
         try:
             if not size or (mentioning and mentioning.encode(errors="replace") not in path.read_bytes()):
                 continue
-            found = read(path)
+            found = read(path, brief=brief)
         except (StepwiseError, OSError) as error:
             skipped.append(f"Skipped a file in the store: {error}")
             continue

@@ -6,7 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepwise.errors import StepwiseError
+from stepwise.report.money import Prices
+from stepwise.report.stats import stats
 from stepwise.report.summary import summarise
+from stepwise.settings import load
 from stepwise.trace import format
 from stepwise.trace.format import decode, encode, read
 from stepwise.trace.model import Decision
@@ -106,3 +109,11 @@ def test_a_span_with_a_number_out_of_range_in_any_field_is_skipped(tmp_path, fie
     (file := tmp_path / "run.jsonl").write_text("\n".join([head, *spans[:-1], f"{spans[-1][:-1]},{field % number}}}"]))
     (loaded,) = read(file)
     assert "read 5 of 6 spans" in loaded.warnings[0]
+
+
+@pytest.mark.parametrize("name", ["wrapped.jsonl", "plain.jsonl"])
+def test_a_brief_reading_gives_the_same_sums(name):
+    path, prices = Path(__file__).parents[2] / "traces" / name, Prices(load())
+    whole, brief = ([each.trace for each in read(path, brief=brief)] for brief in (False, True))
+    assert whole != brief
+    assert stats(brief, prices) == stats(whole, prices)

@@ -39,13 +39,14 @@ class Choice:
     step: str | None = None
     slower_than: str | None = None
     like: Trace | None = None  # only runs of the same graph as this one
+    brief: bool = True  # only times, tokens and prices are wanted
 
     def runs(self, home: Path) -> Iterator[Trace]:
         """The latest first under `last`. Otherwise a file at a time, so that a large store need not fit in memory."""
         since = instant(self.since) if self.since else -math.inf
         latest: list[tuple[float, int, Trace]] = []  # a heap
         named = (run for name in self.sources or () for run in readers.load(name, home))
-        stored = store.runs(home, since=lambda: latest[0][0] if len(latest) == self.last else since)
+        stored = store.runs(home, since=lambda: latest[0][0] if len(latest) == self.last else since, brief=self.brief)
         traces = filter(self._test(since), _distinct(_warned(named if self.sources else stored)))
         if self.last is None:
             return traces
@@ -102,6 +103,7 @@ def uncollected() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.freeze()  # or the next collection would scan them all
         gc.enable()
 
 

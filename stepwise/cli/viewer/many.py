@@ -65,7 +65,7 @@ def stats_command(choice: Choice, as_json: bool) -> None:
 
 @uncollected()
 def audit_command(choice: Choice, by_money: bool, as_json: bool) -> None:
-    traces = list(choice.some(settings.load().home))
+    traces = list(replace(choice, brief=False).some(settings.load().home))
     findings, runs = audit(traces, by="money" if by_money else "time"), Counter(trace.graph for trace in traces)
     if as_json:
         print(to_json({"runs": len(traces), "graphs": runs, "findings": findings}))
