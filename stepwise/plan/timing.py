@@ -27,8 +27,8 @@ def timing(tree: Tree) -> Timing:
     on_ms = min(replay(dag).total_ms, total) if observed else None
     del dag  # the next takes its memory
     helped = any(span.how in ("early", "merged") for span in trace.spans)
-    # Nothing says how long a pooled call would have taken alone, so no saving is claimed.
-    helped &= not any(span.served and span.served.pooled is not None for span in trace.spans)
+    # Nothing says how long a pooled or discounted call would have taken alone, so no saving is claimed.
+    helped &= not any(span.served and (span.served.pooled is not None or span.served.tier) for span in trace.spans)
     return Timing(
         floor_ms=min(floor.total_ms, total),  # rounding aside, it already is
         critical_path=floor.path,

@@ -92,7 +92,7 @@ def supposing(summary: Summary) -> list[str]:
 
 def _savings(summary: Summary) -> list[Figure]:
     estimates = summary.estimates
-    if summary.serving.pooled_calls:
+    if summary.serving.pooled_calls or summary.serving.tier_calls:
         return [Figure("saved", "-", "pools save money, not time: see `stepwise cost`")]
     if estimates.on_saves_ms is None or estimates.speculate_saves_ms is None:
         plain = f"estimated: a plain run would take {duration(estimates.plain_ms)}"

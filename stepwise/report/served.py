@@ -121,8 +121,8 @@ def lines(found: Serving) -> list[str]:
         *(("Ruled", n, f"answered by the rule {rule!r}") for rule, n in found.ruled_calls.items()),
     ]
     said += (f"{label}: {counted(count, 'call')} {words}." for label, count, words in counts if count)
-    if found.cached_calls:
-        said.append(f"Answered from the cache across runs: {counted(found.cached_calls, 'call')}.")
+    if (hits := found.cached_calls - found.degraded_calls.get("cache", 0)) > 0:
+        said.append(f"Answered from the cache across runs: {counted(hits, 'call')}.")
     return said
 
 

@@ -23,7 +23,7 @@ class Served:
     version: str | None = None  # the model as the reply named it
     attempts: int = 0  # requests that a route sent, failovers and hedges included
     hedged: bool = False  # one of them was a hedge
-    failed_ms: float | None = None  # spent on requests that failed or were pre-empted
+    failed_ms: float | None = None  # spent on requests that failed or were pre-empted, and the pauses after them
     headers_ms: float | None = None  # from sending the request that answered until its headers
     degraded: str | None = None  # the rung of the ladder that answered: "model", "cache" or "wait"
     pooled: int | None = None  # the calls in its pool, itself included

@@ -159,6 +159,12 @@ def test_a_saving_is_the_mean_over_all_runs_and_layers_come_in_order():
     assert found == [("retries", "large", 200), ("retries", "small", 40), ("far-away", "small", 50)]
 
 
+def test_a_system_prompts_tokens_are_a_share_of_those_that_the_provider_counted():
+    run, question = Run(), Question([("system", "s" * 8000), ("user", "u" * 2000)])
+    run.asking("reply", 0, 100, outline=question.outline(), input_tokens=1500)
+    assert "About 1,200 tokens" in audit([run.trace])[0].evidence
+
+
 def test_a_poll_is_no_repeated_read():
     run = Run()
     step = run.step("wait", 0, 300)

@@ -29,7 +29,8 @@ def system_prompt(case: Case) -> Iterator[Finding]:
         if large and _hit_rate(site) < 0.5:
             cuts |= {call: chars / 2 for call, chars in sized.items()}
     if cuts:
-        chars, share = 2 * fmean(cuts.values()), 2 * sum(cuts.values()) / sum(map(_size, cuts))
+        chars = 2 * fmean(cut * _density(call) for call, cut in cuts.items())
+        share = 2 * sum(cuts.values()) / sum(map(_size, cuts))
         yield _finding(
             case,
             cuts,
@@ -166,6 +167,11 @@ def _size(call: Seen) -> float:
     if call.outline:
         return max(1, call.outline.chars + sum(call.outline.tools.values()))
     return max(1, (call.span.input_tokens or 0) * CHARS_PER_TOKEN)
+
+
+def _density(call: Seen) -> float:
+    """The tokens that the provider counted, against those that the prompt's length suggests."""
+    return call.span.input_tokens * CHARS_PER_TOKEN / _size(call) if call.span.input_tokens else 1.0
 
 
 def _hit_rate(calls: list[Seen]) -> float:

@@ -80,7 +80,9 @@ def _retried(case: Case, found: dict[Seen, Retry]) -> Finding:
     errors = Counter(seen.span.error for seen, _ in spans if seen.span.error)
     times, lost_ms = sum(retry.times for retry in found.values()), sum(ms for _, ms in spans)
     wasted = (seen for seen, ms in spans if ms >= seen.node.work)
-    subject = "The step" if first.span.kind == "step" else f"{printable(first.span.name, 60)} in"
+    routed = first.span.served and first.span.served.attempts  # then the model that failed is not the one named
+    called = "A routed call" if routed else printable(first.span.name, 60)
+    subject = "The step" if first.span.kind == "step" else f"{called} in"
     return Finding(
         code="retries",
         layer="steps",

@@ -200,7 +200,9 @@ class Journey:
             raise fault
         call.line.decide("route.retried", True, fault.reason, fault.fix)
         if not untried and fault.status != 429:  # after a 429 the endpoint's door holds the call
-            await asyncio.sleep(FIRST_BACKOFF_S * 2 ** min(option.failures - 1, 5) * _JITTER.uniform(0.75, 1.25))
+            pause_s = FIRST_BACKOFF_S * 2 ** min(option.failures - 1, 5) * _JITTER.uniform(0.75, 1.25)
+            call.line.served.failed_ms = (call.line.served.failed_ms or 0) + pause_s * 1000
+            await asyncio.sleep(pause_s)
 
     def _nothing_left(self, names: Sequence[str]) -> Unserved:
         problems = [self._unfit[name] for name in names if name in self._unfit]
