@@ -68,8 +68,8 @@ def pool_name(item: policy.Batchable, within_s: float) -> str:
     return f"{item.key}-{math.ceil(math.log2(within_s))}"
 
 
-def pooled_row(settings: Settings, ask: policy.Ask, item: policy.Batchable) -> Json:
-    goes_at = policy.goes_at(settings, ask, batched=True)
+def pooled_row(ask: policy.Ask, item: policy.Batchable) -> Json:
+    goes_at = policy.goes_at(ask, batched=True)
     latest = max(goes_at, times.window_ends(time.time(), LONGEST_GATHERING_S, ask.deadline))
     row = {"status": "pooled", "body": item.body, "size": len(encode(item.body))}
     return row | {"goes_at": goes_at, "latest": latest, "cancel_at": ask.cancel_at, "give_up_at": ask.give_up_at}

@@ -132,7 +132,7 @@ class Journal:
             pool = pool_name(item, self._job.within_s)
             call = Call(uuid.uuid4().hex, digest, item.account.form, pool, False, time.time())
             identity = {name: getattr(call, name) for name in ("id", "digest", "form", "pool", "needed", "asked")}
-            call.unsaved = identity | {"job": self._job.id, "graph": self._job.graph} | pooled_row(settings, ask, item)
+            call.unsaved = identity | {"job": self._job.id, "graph": self._job.graph} | pooled_row(ask, item)
             self.calls.append(call)
         found = item.destination if item else None
         if call and not found:  # it could go in a batch when it was first asked

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from stepwise.calls import spans
-from stepwise.calls.context import Arrival, Here
+from stepwise.calls.context import Arrival, Here, spare_the_loop
+from stepwise.calls.lanes import aside
 from stepwise.calls.making import Making
 from stepwise.calls.request import Request
 from stepwise.calls.table import Entry
@@ -19,6 +20,8 @@ class Asking:
     def __init__(self, io: Sync, here: Here, request: Request, send: Callable[[], Any]) -> None:
         self.io, self.request, self.send, self.run = io, request, send, here.step.run
         request.is_async = io.is_async
+        if request.kind in ("model", "embedding", "retrieval"):
+            spare_the_loop(here, io)
         self.span = spans.begin(here, request)
         self.here = here._replace(span=self.span)
         self.arrival: Arrival | None = None
@@ -76,7 +79,8 @@ class Asking:
     async def _join(self, entry: Entry) -> None:
         entry.waiters += 1
         try:
-            await self.io.wait(entry.done)
+            with aside(entry.request.pooled):
+                await self.io.wait(entry.done)
         finally:
             entry.waiters -= 1
 
@@ -107,7 +111,8 @@ class Asking:
                 self.position += 1
                 return await self._adapted(entry.items[self.position - 1])
             elif not entry.done.done():
-                await self.io.wait(grew)
+                with aside(entry.request.pooled):
+                    await self.io.wait(grew)
             elif self.position == len(entry.items):
                 if entry.error:
                     raise entry.error

@@ -14,6 +14,7 @@ from stepwise.calls.relay import Relay
 from stepwise.calls.request import Effect, Request
 from stepwise.calls.table import Entry, Table
 from stepwise.calls.task import Task
+from stepwise.calls.waiting import Sync, blocks_a_loop
 from stepwise.scopes import Scope
 from stepwise.settings import Settings
 from stepwise.trace.model import Span
@@ -130,6 +131,13 @@ def active() -> Here | None:
         raise Trespass
     here = current.get()
     return None if here is None or (here.step.run.table.left and not here.early) else here
+
+
+def spare_the_loop(here: Here, io: Sync) -> None:
+    """While a sync call in an async step waited for a pool, no other run on its loop would move."""
+    if here.step.run.loop and blocks_a_loop(io):
+        reason, fix = "its step is async and makes a sync call", "Await the call's async form, such as ainvoke."
+        here.step.run.task.hurry(here.step.name, reason, fix)
 
 
 @contextmanager

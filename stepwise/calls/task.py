@@ -5,11 +5,24 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Held:
+    """How long windows have held a run. A moment in which several of its calls waited counts once."""
+
+    seconds: float = 0.0
+    until: float = 0.0
+
+    def add(self, since: float, until: float) -> None:
+        self.seconds += max(until - max(since, self.until), 0)
+        self.until = max(self.until, until)
 
 
 @dataclass(eq=False)
@@ -20,6 +33,8 @@ class Task:
     thread: str | None = None  # a digest of the checkpointer's thread id
     ended: bool = False
     interrupted: bool = False
+    held: Held = field(default_factory=Held)
+    _haste: dict[str, Future[tuple[str, str]]] = field(default_factory=dict)
     _waits: set[Future[Any]] = field(default_factory=set)
     _endings: list[Callable[[], object]] = field(default_factory=list)
 
@@ -28,6 +43,14 @@ class Task:
         self._endings.append(action)
         if self.ended:
             action()
+
+    def haste(self, step: str) -> Future[tuple[str, str]]:
+        """Gives a reason and its fix once the step's calls may not be held."""
+        return self._haste.get(step) or self._haste.setdefault(step, Future())
+
+    def hurry(self, step: str, reason: str, fix: str) -> None:
+        with suppress(InvalidStateError):
+            self.haste(step).set_result((f"The call was not held, since {reason}.", fix))
 
     def sit_out(self, future: Future[T]) -> T:
         """Block for what may take hours. LangGraph waits for a step's thread, so Ctrl-C must be able to free it."""
@@ -50,5 +73,6 @@ class Task:
 
     def end(self) -> None:
         self.ended = True
+        self._haste.clear()
         while self._endings:
             self._endings.pop()()

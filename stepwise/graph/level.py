@@ -41,7 +41,7 @@ def open_level(loop: Any, *, is_async: bool) -> Level | None:
     asked = loop.config.get(CONF, {}).get("stepwise")
     scope = _scope(parent, marked, asked)
     if parent and parent.settings.graphs:
-        scope = parent.settings.graph_scope(scope, marked.name if marked else _name_of_caller())
+        scope = parent.settings.graph_scope(scope, marked.name if marked else _caller().get_name())
     if here and parent:
         settings = parent.settings.stricter(marked.settings) if marked else parent.settings
         return Level(parent.run, loop, settings, scope, parent, here, is_async=is_async)
@@ -58,10 +58,10 @@ def open_level(loop: Any, *, is_async: bool) -> Level | None:
     return level
 
 
-def _name_of_caller() -> str:
+def _caller() -> Any:
     """A loop does not know its graph, whose `stream` or `astream` is entering it."""
     graphs = (frame.f_locals.get("self") for frame in frames_above(sys._getframe())[:8])
-    return next(graph.get_name() for graph in graphs if isinstance(graph, Pregel))
+    return next((graph for graph in graphs if isinstance(graph, Pregel)), None)
 
 
 def _scope(parent: Step | None, marked: Marked | None, asked: Any) -> Scope:
@@ -108,6 +108,7 @@ class Level:
     ):
         self.run, self.settings, self.scope, self.parent, self.is_async = run, settings, scope, parent, is_async
         self.loop = Loop.of(loop)
+        self.timed = (scope.latency != "interactive" or settings.steps) and getattr(_caller(), "step_timeout", None)
         self.span = here.span if here else None
         self.aside = bool(here and here.aside)
         self.path: tuple[Hashable, ...] = (parent.uid, len(parent.children)) if parent else ()

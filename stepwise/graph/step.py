@@ -58,6 +58,8 @@ class Step:
         self.settings, self.max_concurrency = level.settings, level.max_concurrency
         scope = caller.scope if caller else level.scope
         self.scope: Scope = self.settings.step_scope(scope, self.name) if self.settings.steps else scope
+        outer = caller or level.parent
+        self.timed: bool = bool(getattr(task, "timeout", None) or level.timed or (outer and outer.timed))
         self.finished = bool(task.writes)
         self.failed = self.asked_a_model = False
         self.span: Span | None = None
@@ -120,6 +122,8 @@ class Step:
             self.span.queue_ms = (
                 0.0 if self.caller or self.level.looking else max(0.0, self.span.start_ms - self._ready_ms())
             )
+        if self.timed:
+            self.run.task.hurry(self.name, "its step has a timeout", "Remove the timeout, and rely on `within`.")
         self._token = self.span and recorder.enter(self.span)
         self._here = current.set(Here(self, self.span or parent, aside=self.level.aside))
         if not (self.whole or self.task.retry_policy):

@@ -8,9 +8,9 @@ from functools import cache
 from types import ModuleType
 from typing import Any, TypeVar
 
-from stepwise.calls.context import Abandon, current
+from stepwise.calls.context import Abandon, current, spare_the_loop
 from stepwise.calls.relay import Body, Line, Request, Response
-from stepwise.calls.waiting import finish
+from stepwise.calls.waiting import SYNC, finish
 from stepwise.trace.model import Decision
 
 T = TypeVar("T")
@@ -26,6 +26,8 @@ class HttpxLine(Line):
         self._library, self._onward, self._here = library, onward, here
         self.graph, self.step = here.step.run.recorder.trace.graph, (here.early and here.early.step) or here.step.name
         self.early = bool(here.early)
+        if blocking:
+            spare_the_loop(here, SYNC)
         if span := here.meter or here.span:
             span.served = self.served
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from types import FrameType
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import RunnableParallel, RunnableSequence, RunnableWithFallbacks
+from langchain_core.runnables.config import run_in_executor
 
 from stepwise import scopes
+from stepwise.calls import lanes
 from stepwise.calls.context import Here, active, at, current
 from stepwise.calls.waiting import Sync
 from stepwise.libraries import patching
@@ -75,6 +78,17 @@ def _carry_into_threads() -> None:
     threading.Thread.start = start_in_run  # type: ignore[method-assign]
 
 
+def _may_wait_for_pools(here: Here) -> bool:
+    return bool(here.step.run.loop) and here.scope.latency != "interactive" and here.step.settings.pooling
+
+
+def _wants_any_thread(frame: FrameType) -> bool:
+    """Whether this is LangChain or asyncio, handing work to its loop's default executor."""
+    if frame.f_code is run_in_executor.__code__:
+        return not isinstance(frame.f_locals["executor_or_config"], Executor)
+    return frame.f_code is asyncio.to_thread.__code__
+
+
 def install() -> None:
     _carry_into_threads()
     submit: Any = ThreadPoolExecutor.submit
@@ -82,6 +96,9 @@ def install() -> None:
     @functools.wraps(submit)
     def submit_in_run(self: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         here = active()
+        callers = frames_above(sys._getframe(1))[:2] if here and _may_wait_for_pools(here) else ()
+        if here and any(map(_wants_any_thread, callers)) and not self._initializer:
+            return lanes.in_place_of(self).submit(functools.partial(_carrying(here, function), *args, **kwargs))
         return submit(self, _carrying(here, function) if here else function, *args, **kwargs)
 
     ThreadPoolExecutor.submit = submit_in_run  # type: ignore[method-assign]

@@ -19,6 +19,7 @@ from stepwise.pooling.batches import Client, Result, Ticket, connect
 from stepwise.pooling.failures import Failures
 from stepwise.pooling.following import Progress, advance, pause_s
 from stepwise.pooling.gathering import Pools, Seat, room, waiting
+from stepwise.pooling.haste import unless_hurried
 from stepwise.pooling.policy import Ask, Batchable
 from stepwise.pooling.sizes import Size
 from stepwise.scopes import seconds
@@ -57,8 +58,11 @@ async def through_batch(settings: Settings, ask: Ask, item: Batchable, line: Lin
         line.decide("pool.direct", False, f"The call went in no batch, since {reason} a short while ago.")
         return None
     else:
-        batches.pools.join((item.key, ask.within_s), seat, most, policy.goes_at(settings, ask, batched=True))
-    outcome = await line.wait(seat.future)
+        batches.pools.join((item.key, ask.within_s), seat, most, policy.goes_at(ask, batched=True))
+    if not (outcome := await unless_hurried(line, seat.future)):
+        marks.held(line, time.time() - seat.since)
+        return None
+    line.task.held.add(seat.since, outcome.sent)
     if outcome.result is None or outcome.result.status != 200:
         batches.failures.note(line, ask.request, outcome)
     if outcome.result is None or outcome.result.passing:

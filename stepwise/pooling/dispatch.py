@@ -17,6 +17,7 @@ from stepwise.pooling.batching import through_batch
 from stepwise.pooling.embeddings import embed
 from stepwise.pooling.flex import through_flex
 from stepwise.pooling.gathering import Pools, Seat
+from stepwise.pooling.haste import hurried, unless_hurried
 from stepwise.pooling.inputs import Inputs
 from stepwise.pooling.keeping import keeper
 from stepwise.pooling.policy import Ask, Batchable
@@ -44,9 +45,10 @@ class Dispatch:
             line.decide("pool.direct", False, f"The call went in no batch, since {found}.")
         if job := keeper.get():
             return await job.handle(ask, item, line, self._send if item else self._unbatched)
-        if item:
-            return await through_batch(settings, ask, item, line) or await self._send()
-        return await self._unbatched()
+        if not item:
+            return await self._unbatched()
+        response = None if hurried(line) else await through_batch(settings, ask, item, line)
+        return response or await self._send()
 
     async def _unbatched(self) -> Response:
         settings, ask, line = self._settings, self._ask, self._line
@@ -56,8 +58,9 @@ class Dispatch:
             return await embed(settings, ask, inputs, line, partial(self._inner.handle, line=line))
         flex = policy.on_flex(settings, ask)
         flex = flex if flex and self._fits(flex) else None
-        if start := policy.off_peak_at(ask, needs=ask.pool.flex_needs if flex else "0s"):
-            await self._hold(start)
+        start = policy.off_peak_at(ask, needs=ask.pool.flex_needs if flex else "0s")
+        if (start or flex) and (hurried(line) or (start and not await self._hold(start))):
+            return await self._send()
         return await self._send(flex)
 
     def _fits(self, destination: Destination) -> bool:
@@ -68,14 +71,17 @@ class Dispatch:
         too_long = endpoint.context and call.prompt_tokens >= endpoint.context
         return not (destination.target.name and (lacks or too_long))
 
-    async def _hold(self, until: float) -> None:
+    async def _hold(self, until: float) -> bool:
+        """Whether it waited to the end."""
         ask, line = self._ask, self._line
-        seat: Seat[None, None] = Seat(None, Size.of(ask.request.body))
+        seat: Seat[None, bool] = Seat(None, Size.of(ask.request.body))
         key = ask.request.url, str(ask.body.get("model")), ask.terms, until
         shared(_until_off_peak).join(key, seat, policy.limits(self._settings, ask.scope, batched=True), until)
-        await line.wait(seat.future)
+        waited = await unless_hurried(line, seat.future)
         marks.held(line, time.time() - seat.since)
-        line.decide("pool.off_peak", True, "The call was held for the off-peak period.")
+        if waited:
+            line.decide("pool.off_peak", True, "The call was held for the off-peak period.")
+        return bool(waited)
 
     async def _send(self, flex: Destination | None = None) -> Response:
         ask, line = self._ask, self._line
@@ -93,5 +99,5 @@ class Dispatch:
         return await shared(Turnstile, host_of(ask.request.url), width).through(line, send)
 
 
-def _until_off_peak() -> Pools[None, None]:
-    return Pools(lambda seats: [seat.give(None) for seat in seats])
+def _until_off_peak() -> Pools[None, bool]:
+    return Pools(lambda seats: [seat.give(True) for seat in seats])

@@ -14,10 +14,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from stepwise.calls.lanes import aside
 from stepwise.calls.relay import Line, Request, Response
 from stepwise.pooling import marks, policy
 from stepwise.pooling.failures import Failures
 from stepwise.pooling.gathering import Pools, Seat, room, waiting
+from stepwise.pooling.haste import hurried, when_hurried
 from stepwise.pooling.headers import identifying
 from stepwise.pooling.inputs import Inputs, divided, joined
 from stepwise.pooling.policy import Ask
@@ -55,15 +57,18 @@ async def embed(settings: Settings, ask: Ask, inputs: Inputs, line: Line, send: 
         return await send(request)
     key = request.url, tuple(identifying(request.headers).items()), line.setup, request.timeout_s, inputs.shape
     seat: _Seat = Seat(_Call(inputs, line), inputs.size(request.body))
-    shared(_pools).join((key, ask.terms, ask.within_s), seat, most, policy.goes_at(settings, ask, batched=False))
+    go_now = shared(_pools).join((key, ask.terms, ask.within_s), seat, most, policy.goes_at(ask, batched=False))
+    when_hurried(line, go_now)
     while True:
         turn = await _turn(seat, line)
+        line.task.held.add(seat.since, turn.sent)
         response = turn.response or await (_lead(seat, turn, request, send) if turn.seats[1:] else send(request))
         if response:
             if response.status in _ABOUT_CONTENT:
                 _failures.note(line, request, response.status)
             marks.pooled(line, calls=len(turn.seats), limit=room(turn.seats, most), held_s=turn.sent - seat.since)
             marks.answered(line, turn.sent)
+            hurried(line)
             return await _counted(response, line)
 
 
@@ -89,7 +94,8 @@ def _appoint(seats: list[_Seat]) -> None:
 
 async def _turn(seat: _Seat, line: Line) -> _Turn:
     try:
-        return await line.wait(seat.future)
+        with aside():
+            return await line.wait(seat.future)
     except BaseException:
         if not seat.future.cancel() and not (turn := seat.future.result()).response:
             _appoint(turn.seats)  # its caller gave up just as it was to lead

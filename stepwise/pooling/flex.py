@@ -14,6 +14,7 @@ import httpx2
 
 from stepwise.calls.relay import Line, Response
 from stepwise.pooling import marks
+from stepwise.pooling.haste import unless_hurried
 from stepwise.pooling.headers import identifying
 from stepwise.pooling.policy import Ask
 from stepwise.serving.bodies import Fixed, encode, read_all
@@ -26,7 +27,8 @@ async def through_flex(ask: Ask, destination: Destination, line: Line) -> Respon
     """The call's answer, or None if it must go on the ordinary tier."""
     began = time.time()
     try:
-        response = await line.wait(submit(_send(destination, ask.cancel_at - began)))
+        if not (response := await unless_hurried(line, submit(_send(destination, ask.cancel_at - began)))):
+            return None
         missed = None if response.status == 200 else f"answered {response.status}"
     except TimeoutError:
         missed = "was going to miss its deadline"
@@ -36,6 +38,7 @@ async def through_flex(ask: Ask, destination: Destination, line: Line) -> Respon
         line.decide("pool.missed", False, f"The call was sent directly, since the flex tier {missed}.")
         marks.held(line, time.time() - began)
         return None
+    assert response
     marks.discounted(line, destination, "flex")
     line.decide("pool.flex", True, "The call was answered on the flex tier.")
     return await destination.for_caller(response)

@@ -64,7 +64,8 @@ class Pools(Generic[Call, Outcome]):
         self._lock = threading.RLock()
         self._open: dict[Hashable, _Pool[Call, Outcome]] = {}
 
-    def join(self, key: Hashable, seat: Seat[Call, Outcome], most: Size, goes_at: float) -> None:
+    def join(self, key: Hashable, seat: Seat[Call, Outcome], most: Size, goes_at: float) -> Callable[[], None]:
+        """Gives a way to make the seat's pool go sooner."""
         key = key, most
         with self._lock:
             if (pool := self._open.get(key)) and pool.size.plus(seat.size).share_of(most) > 1:
@@ -72,13 +73,14 @@ class Pools(Generic[Call, Outcome]):
             pool = self._open.setdefault(key, _Pool())
             pool.seats[seat], pool.size = None, pool.size.plus(seat.size)
             if pool.size.share_of(most) >= 1:
-                return self._close(key, pool)
-            if goes_at < pool.goes_at:
+                self._close(key, pool)
+            elif goes_at < pool.goes_at:
                 if pool.timer:
                     pool.timer.cancel()
                 pool.goes_at = goes_at
                 pool.timer = submit(self._close_in_time(key, pool))
         seat.future.add_done_callback(partial(self._leave, key, pool, seat))
+        return partial(self._close_if_open, key, pool)
 
     def _leave(self, key: Hashable, pool: _Pool[Call, Outcome], seat: Seat[Call, Outcome], future: object) -> None:
         with self._lock:
@@ -91,6 +93,9 @@ class Pools(Generic[Call, Outcome]):
     async def _close_in_time(self, key: Hashable, pool: _Pool[Call, Outcome]) -> None:
         while (left_s := pool.goes_at - time.time()) > 0:
             await asyncio.sleep(min(left_s, LONGEST_SLEEP_S))
+        self._close_if_open(key, pool)
+
+    def _close_if_open(self, key: Hashable, pool: _Pool[Call, Outcome]) -> None:
         with self._lock:
             if self._open.get(key) is pool:
                 self._close(key, pool)

@@ -40,6 +40,7 @@ class Ask:
     pool: Pool
     within_s: float
     deadline: float
+    held_s: float  # by the run's earlier windows
     own_way: bool  # its client has a proxy or socket of its own, which our own requests would go round
 
     @classmethod
@@ -49,7 +50,8 @@ class Ask:
         except (ValueError, RecursionError):
             body = None
         body, scope, within_s = body if isinstance(body, dict) else {}, line.scope, settings.within_s(line.scope)
-        return cls(request, body, scope, settings.pool_of(scope), within_s, line.task.began + within_s, _own_way(line))
+        deadline, held_s = line.task.began + within_s, line.task.held.seconds
+        return cls(request, body, scope, settings.pool_of(scope), within_s, deadline, held_s, _own_way(line))
 
     @property
     def cancel_at(self) -> float:
@@ -91,9 +93,9 @@ def off_peak_at(ask: Ask, *, needs: str) -> float | None:
     return start if now < start <= ask.cancel_at - seconds(needs) else None
 
 
-def goes_at(settings: Settings, ask: Ask, *, batched: bool) -> float:
+def goes_at(ask: Ask, *, batched: bool) -> float:
     """When a pool that holds this call must go, unless it fills first."""
-    window_s = seconds(ask.pool.window or WINDOWS[ask.scope.latency])
+    window_s = times.window_left(seconds(ask.pool.window or WINDOWS[ask.scope.latency]), ask.within_s, ask.held_s)
     off_peak = off_peak_at(ask, needs=ask.pool.batch_needs if batched else "0s")
     return off_peak or times.window_ends(time.time(), window_s, ask.deadline)
 

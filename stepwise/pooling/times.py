@@ -4,7 +4,7 @@
       ├─ ... ──┼───────┼─── a provider's batch ─────┼───────────┼───────────┤
                                                     ╰─────── reserve ───────╯
 
-A window takes at most a fifth of the time left, so a chain of any length still ends before its deadline.
+Nothing tells how much work a run still has to do, so its windows together take less than a third of its time.
 """
 
 from __future__ import annotations
@@ -16,12 +16,18 @@ from zoneinfo import ZoneInfo
 from stepwise.sections.pools import PERIOD
 
 SHARE = 0.2
+HELD_SHARE = 0.3
 LONGEST_RESERVE_S = 3600
 LONGEST_CANCEL_S = 600  # OpenAI takes up to ten minutes to cancel a batch
 
 
 def window_ends(now: float, window_s: float, deadline: float) -> float:
     return now + min(window_s, SHARE * max(deadline - now, 0))
+
+
+def window_left(window_s: float, within_s: float, held_s: float) -> float:
+    """A window takes half of what the run may still be held for, which leaves some for each later call."""
+    return min(window_s, max(HELD_SHARE * within_s - held_s, 0) / 2)
 
 
 def cancel_at(deadline: float, within_s: float) -> float:

@@ -17,6 +17,7 @@ from itertools import count
 from statistics import fmean
 from typing import NamedTuple
 
+from stepwise.calls.task import Held
 from stepwise.pooling import policy, times
 from stepwise.pooling.costs import sent
 from stepwise.pooling.reach import gathers
@@ -114,7 +115,7 @@ def sweep(runs: list[Run], latency: Latency, windows: Iterable[str]) -> Sweep:
 class _Pool:
     call: Call
     size: Size = field(default_factory=Size)
-    members: list[tuple[int, int]] = field(default_factory=list)  # a run, and a call of it
+    members: list[tuple[int, int, float]] = field(default_factory=list)  # a run, a call of it, and when that came
 
 
 class _Replay:
@@ -125,6 +126,7 @@ class _Replay:
         self.fills: list[float] = []  # of each pool
         self.ends = [run.began for run in runs]  # of each run's first `_settled` calls
         self._settled = [0] * len(runs)
+        self._held = [Held() for _ in runs]
         self._ended: list[dict[int, float]] = [{} for _ in runs]
         self._followers: dict[tuple[int, int], list[int]] = {}
         self._open: dict[Hashable, _Pool] = {}
@@ -152,11 +154,12 @@ class _Replay:
         if (pool := self._open.get(call.key)) and pool.size.plus(call.size).share_of(call.most) > 1:
             self._close(now, pool)
         pool = self._open.setdefault(call.key, _Pool(call))
-        pool.members.append((number, place))
+        pool.members.append((number, place, now))
         pool.size = pool.size.plus(call.size)
         if self._window_s is None or pool.size.share_of(call.most) >= 1:
             return self._close(now, pool)
-        goes_at = times.window_ends(now, self._window_s, run.began + run.within_s)
+        window_s = times.window_left(self._window_s, run.within_s, self._held[number].seconds)
+        goes_at = times.window_ends(now, window_s, run.began + run.within_s)
         heapq.heappush(self._events, (goes_at, next(self._order), pool))
 
     def _close(self, now: float, pool: _Pool) -> None:
@@ -164,8 +167,9 @@ class _Replay:
             return
         del self._open[pool.call.key]
         self.fills.append(min(pool.size.share_of(pool.call.most), 1))
-        end = now + max(self._runs[number].calls[place].takes_s for number, place in pool.members)
-        for number, place in pool.members:
+        end = now + max(self._runs[number].calls[place].takes_s for number, place, _ in pool.members)
+        for number, place, since in pool.members:
+            self._held[number].add(since, now)
             ended = self._ended[number]
             ended[place] = end
             while self._settled[number] in ended:

@@ -106,6 +106,12 @@ def test_a_loop_of_single_calls_becomes_one_batch_and_its_failed_item_is_not_sen
     assert len(provider.batches) == 2
 
 
+def test_the_prompts_of_a_batch_that_is_refused_are_not_left_at_the_provider(provider):
+    provider.status = lambda method, path, body: 403 if (method, path) == ("POST", "/v1/batches") else None
+    assert together(pooled(chatting(provider), provider, max_calls=1), "a")[0][0].text
+    assert ("POST", "/v1/files") in [each[:2] for each in provider.seen] and not provider.files
+
+
 def test_a_loop_that_is_refused_a_batch_does_not_flood_the_endpoint(provider):
     model, flying, most = model_for(provider), [], []
     provider.status = lambda method, path, body: 404 if path == "/v1/files" else None

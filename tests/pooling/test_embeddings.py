@@ -8,7 +8,9 @@ import openai
 import pytest
 
 import stepwise
+from stepwise.pooling import embeddings, times
 from stepwise.pooling.inputs import Inputs, divided, joined
+from stepwise.serving.threads import shared
 from tests.pooling.running import asking, embedder, graph_of, on_loop, pooled, reasons, served, together, until
 from tests.serving.calling import at_once
 
@@ -34,27 +36,28 @@ def sizes(provider):
     return sorted(1 if isinstance(body["input"], str) else len(body["input"]) for body in provider.direct)
 
 
-@BOTH
-def test_200_graphs_within_10_seconds_make_at_most_10_requests_for_the_same_vectors(provider, way):
-    vectors = expected(provider, texts(200))
-    results, traces = together(stepwise.wrap(embedding(provider, way)), texts(200), way, within="10s")
-    assert results == vectors and len(provider.direct) <= 10
-    assert sum(span.input_tokens or 0 for trace in traces for span in trace.spans) == 400
+@pytest.mark.parametrize(("way", "count"), [("invoke", 20), ("ainvoke", 200)])
+def test_graphs_that_each_embed_a_text_make_one_request_for_the_same_vectors(provider, way, count):
+    """tests.bench.pools does this against the clock."""
+    vectors = expected(provider, texts(count))
+    results, traces = together(pooled(embedding(provider, way), max_calls=count), texts(count), way)
+    assert results == vectors and sizes(provider) == [count]
+    assert sum(span.input_tokens or 0 for trace in traces for span in trace.spans) == 2 * count
     assert round(sum(1 / each.pooled for each in served(traces))) == len(provider.direct)
 
 
 def test_sync_steps_that_wait_for_the_event_loops_threads_still_join_one_pool(provider):
-    vectors, model = expected(provider, texts(60)), embedder(provider)
+    vectors, model = expected(provider, texts(40)), embedder(provider)
     graph = graph_of(lambda state: {"result": model.embed_query(state["given"])})
-    assert together(pooled(graph, max_calls=60), texts(60))[0] == vectors
-    assert sizes(provider) == [60]
+    assert together(pooled(graph, max_calls=40), texts(40))[0] == vectors
+    assert sizes(provider) == [40]
 
 
 def test_a_loop_of_single_calls_becomes_one_request(provider):
-    vectors, model = expected(provider, texts(110)), embedder(provider)
+    vectors, model = expected(provider, texts(40)), embedder(provider)
     graph = graph_of(lambda state: {"result": [model.embed_query(text) for text in state["given"]]})
-    assert together(pooled(graph, max_calls=110), [texts(110)], "invoke")[0] == [vectors]
-    assert sizes(provider) == [110]
+    assert together(pooled(graph, max_calls=40), [texts(40)], "invoke")[0] == [vectors]
+    assert sizes(provider) == [40]
 
 
 @pytest.mark.parametrize("limit", [{"max_calls": 4}, {"max_tokens": 45}, {"max_bytes": 700}])
@@ -68,6 +71,15 @@ def test_a_full_pool_goes_and_never_passes_its_limit(provider, limit):
 
 def test_a_deadline_closes_the_window(provider):
     assert together(pooled(embedding(provider)), ["a"], within="1s")[0] == expected(provider, ["a"])
+
+
+def test_each_window_of_a_run_takes_half_of_what_it_may_still_be_held_for(provider, monkeypatch):
+    model, windows, window_ends = embedder(provider), [], times.window_ends
+    monkeypatch.setattr(times, "HELD_SHARE", 0.001)
+    monkeypatch.setattr(times, "window_ends", lambda *given: windows.append(given[1]) or window_ends(*given))
+    graph = graph_of(lambda state: {"result": model.embed_query(str(model.embed_query(state["given"])))})
+    together(pooled(graph), ["a"], "invoke", within="200s")
+    assert windows[0] == pytest.approx(0.1) and windows[1] < 0.051
 
 
 @BOTH
@@ -142,11 +154,12 @@ def test_a_sync_call_that_blocks_the_event_loop_sends_for_the_async_ones(provide
     async def work(state):
         if state["given"] == "a":
             return {"result": await model.aembed_query("a")}
-        await asyncio.sleep(0.5)
+        await asyncio.to_thread(until, lambda: shared(embeddings._pools)._open)
         return {"result": model.embed_query("b")}
 
-    graph = pooled(graph_of(work), window="1s", settings={"call_ahead": False})
-    assert together(graph, ["a", "b"])[0] == vectors
+    graph = pooled(graph_of(work), window="1h", settings={"call_ahead": False})
+    results, traces = together(graph, ["a", "b"])
+    assert results == vectors and sizes(provider) == [2] and len(reasons(traces, "pool.hurried")) == 1
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from typing import Literal
 
 import openai
@@ -25,9 +26,15 @@ class OpenAIBatches(Client):
         lines = ({"custom_id": custom, "method": "POST", "url": path, "body": body} for custom, body in items.items())
         data = b"".join(encode(line) + b"\n" for line in lines)
         file = self._sdk.files.create(file=(f"{ticket.mark}.jsonl", data, "application/jsonl"), purpose="batch")
-        return self._sdk.batches.create(
-            input_file_id=file.id, endpoint=path, completion_window="24h", metadata={"stepwise": ticket.mark}
-        ).id
+        try:
+            return self._sdk.batches.create(
+                input_file_id=file.id, endpoint=path, completion_window="24h", metadata={"stepwise": ticket.mark}
+            ).id
+        except openai.APIStatusError as error:
+            if error.status_code < 500:  # no batch was made, so nothing else would delete the prompts
+                with suppress(openai.APIError):
+                    self._sdk.files.delete(file.id)
+            raise
 
     def _find(self, ticket: Ticket, known: Container[str]) -> str | None:
         for batch in self._sdk.batches.list(limit=100):  # newest first
