@@ -225,7 +225,7 @@ class Batching:
         """Hand out the answers, a few jobs at a time, and wake the jobs that now have all theirs."""
         with self._database.read() as connection:
             sent = connection.execute(sa.select(calls.c.id, calls.c.job).where(calls.c.batch == batch)).all()
-        size = {"calls": len(sent), "limit": limit}
+        given = {id: answer | {"calls": len(sent), "limit": limit} for id, answer in answers.items() if answer}
         answered = calls.update().where(calls.c.id == sa.bindparam("call"), calls.c.batch == batch)
         answered = answered.values(status="answered", batch=None, body=None)
         for some in chunks(sent):
@@ -235,10 +235,7 @@ class Batching:
                     sa.select(jobs.c.id, jobs.c.status).where(theirs).order_by(jobs.c.id).with_for_update()
                 )
                 done = [job.id for job in states if job.status == "done"]
-                rows = [
-                    {"call": call.id, "answer": (found := answers.get(call.id, {})) and found | size} for call in some
-                ]
-                connection.execute(answered, rows)
+                connection.execute(answered, [{"call": call.id, "answer": given.get(call.id, {})} for call in some])
                 connection.execute(calls.delete().where(calls.c.job.in_(done), calls.c.status == "answered"))
                 self._queue.again(connection, theirs, jobs.c.status == "parked", ~unanswered())
         with self._database.write(flush=True) as connection:

@@ -34,7 +34,7 @@ GATHER_S = 2.0  # the longest wait for calls that are about to come
 PATIENCE_S = 5.0  # the longest wait for other steps, before the calls so far join their pools
 LONGEST_BACKOFF_S = 300
 _PASSING = (408, 409, 429)
-_FIX = "Move the effect to a step of its own, or declare the code read_only or harmless."
+_FIX = "Give the model call a step of its own, or declare the code before it read_only or harmless."
 _CHANGED = "it asked something else when it was resumed, so its prompt depends on the time, chance or a read"
 
 
@@ -69,11 +69,14 @@ class Leg:
         except Unavailable:
             raise
         except (Parked, GraphDrained):
-            self._pause()
+            pass
         except BaseException as error:
-            self._pause() if self.journal.closed else self._fail(error, attempts)
+            if not self.journal.closed:
+                return self._fail(error, attempts)
         else:
-            self._pause() if self.journal.closed else self._queue.finish(self.turn, result)
+            if not self.journal.closed:  # otherwise a step has caught `Parked`, and its result counts for nothing
+                return self._queue.finish(self.turn, result)
+        self._pause()
 
     def _output(self, value: Any) -> Any:
         left_s = self.job.deadline - time.time()
@@ -133,7 +136,7 @@ class Leg:
                 self._needed = [waiter.call for waiter in asked]
                 self.unwind()
                 return False
-        if asked and not (self.waiting or self.place.step_aside()):
+        if asked and not self.place.step_aside():
             self._send_directly(waiters)
         elif any(waiter.call.unsaved for waiter in waiters) or (asked and not self.waiting):
             try:
@@ -201,8 +204,11 @@ class Leg:
             if waiter.line.blocking:
                 waiter.wake(None)
 
-    def drain(self) -> None:
+    def stop(self) -> None:
+        """End after the running steps, unless those wait for a batch."""
         self._invocation.drain()
+        if self.waiting:
+            self.unwind()
 
 
 def _may_pass(error: BaseException) -> bool:

@@ -70,7 +70,8 @@ class Queue:
         with self.database.write(flush=True) as connection:
             fields = [{name: value for name, value in row.items() if name != "input"} for row in rows]
             added = connection.execute(insert.returning(jobs), fields).all()
-            if given := {row["id"]: row["input"] for row in rows} if added else None:
+            if added:
+                given = {row["id"]: row["input"] for row in rows}
                 connection.execute(inputs.insert(), [{"job": job.id, "input": given[job.id]} for job in added])
             for job in added:
                 self._enqueue(connection, job)

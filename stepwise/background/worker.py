@@ -74,7 +74,7 @@ class Worker:
         until = time.monotonic() + DRAIN_S
         while (self._claiming or self._legs) and time.monotonic() < until:
             for leg in list(self._legs):
-                leg.unwind() if leg.waiting else leg.drain()
+                leg.stop()
             time.sleep(POLL_S)
         self._drained.set()
         for thread in self._threads:
@@ -195,7 +195,10 @@ class Worker:
                     )
                     answers.update({call.id: call.answer for call in connection.execute(query)})
             for leg in legs:
-                leg.deliver(answers) if leg.turn in turns else leg.unwind()
+                if leg.turn in turns:
+                    leg.deliver(answers)
+                else:
+                    leg.unwind()
             self._stirred.update(legs)
 
     def _keep_house(self) -> None:

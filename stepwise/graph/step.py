@@ -23,6 +23,7 @@ from stepwise.calls.context import Here, current
 from stepwise.calls.relay import Relay
 from stepwise.calls.request import Effect, Request
 from stepwise.calls.table import Entry
+from stepwise.calls.waiting import SYNC, blocks_a_loop
 from stepwise.graph import whole_steps
 from stepwise.graph.relays import relay_for
 from stepwise.libraries.threads import frames_above
@@ -208,6 +209,8 @@ class Step:
         again = next((made for made in owner.made[-64:] if made.span is span), None)
         made = again or Made(owner, request, span, nested=here.aside)
         request.shared &= self.settings.merge and self.settings.mode == "on"
+        if run.scouting.thorough:
+            made.stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in _users_frames(here)]
         with run.table.lock:
             call = None if again else owner._foreseen(request)
             # The scout foresees a read-only call whole only where one answer can serve several callers.
@@ -217,6 +220,8 @@ class Step:
                 owner._count(owner.effects_before(call))
             # The user's code that runs early may be waiting for a lock that this caller holds.
             locked = request.transparent and call is not None and any(not limit.calls for limit in call.limits)
+            if run.scouting.thorough and call and call.request.pooled and not request.is_async:
+                locked |= blocks_a_loop(SYNC)  # all of a worker's async jobs would wait for the batch
             wanted = call.entry if call else None
             made.entry, made.own = run.table.take(request, run.recorder.now(), wanted, locked=locked)
             if call:
@@ -232,8 +237,6 @@ class Step:
             expected = call is not None and call.certain and not owner._unblocks(call)
             owner.surprises += not expected
             run.table.arrivals += not expected or owner.being_read > 0 or run.scouting.learning
-        if run.scouting.thorough:
-            made.stack = [(frame.f_code.co_filename, frame.f_lineno) for frame in _users_frames(here)]
         if run.scouting.arrived(made, expected=expected or bool(again) or here.aside):
             owner._note_frames(made, here)
             made.reading = run.scouting.glance(owner.level, made)
