@@ -3,7 +3,7 @@
     uv run python -m tests.bench.jobs [openai anthropic kills postgres rate parked]
 
 The workers are real processes and the SDKs are real. The providers are the tests' stand-in, in this process.
-`postgres` needs TEST_POSTGRES_URL.
+`postgres` needs TEST_POSTGRES_URL. `parked` takes some five minutes of one core, and the others up to two each.
 """
 
 import os
