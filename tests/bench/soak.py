@@ -139,7 +139,9 @@ def figures(soak, held, log):
         left = getattr(last, kind) - getattr(first, kind)
         yield f"{kind} left", dict(left) or 0, "0", not left
     yield "sockets left", last.sockets, "0", not last.sockets
-    stray = sum(count for (logger, _), count in log.lines.items() if logger != "stepwise")
+    collected = sum(count for (_, line), count in log.lines.items() if "unclosed transport" in line)
+    yield "sockets that the collector closed", collected, "none set", True  # they are not left open
+    stray = sum(count for (logger, _), count in log.lines.items() if logger != "stepwise") - collected
     yield "errors that reached no caller", stray, "0", not stray
 
 

@@ -80,9 +80,9 @@ def settings_for(urls):
 def workloads(urls):
     client = {"base_url": f"{urls['origin']}/v1", "api_key": "the-key", "max_retries": 0, "timeout": 600}
     direct, routed = (ChatOpenAI(model=name, stream_usage=True, **client) for name in ("direct", "routed"))
-    local = ChatOpenAI(
-        model="local", max_tokens=1, stream_usage=True, **client | {"base_url": f"{urls.get('llama')}/v1"}
-    )
+    # llama-server may close a connection just as it is reused, so this client keeps the SDK's retries.
+    nearby = {"base_url": f"{urls.get('llama')}/v1", "max_retries": 2}
+    local = ChatOpenAI(model="local", max_tokens=1, stream_usage=True, **client | nearby)
     embedder = OpenAIEmbeddings(check_embedding_ctx_length=False, **client)
     library, judge = Library(url=f"{urls['origin']}/search"), direct.with_structured_output(Verdict)
 

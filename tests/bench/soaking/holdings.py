@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import linecache
 import re
 import sys
 import threading
@@ -32,6 +33,7 @@ def kept_alive(pool):
 
 
 def measure():
+    linecache.clearcache()  # printing a traceback fills it
     gc.collect()
     process, me = psutil.Process(), asyncio.current_task()
     tasks = [one for one in gc.get_objects() if type(one) is asyncio.Task and not one.done() and one is not me]
