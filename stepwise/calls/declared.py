@@ -73,8 +73,8 @@ def declaration(settings: Settings | None, thing: Any, *names: str) -> Declarati
     if settings is None or not (settings.read_only or settings.harmless):
         return None
     named = thing if inspect.isroutine(thing) or isinstance(thing, type) else type(thing)
-    qualified = getattr(named, "__qualname__", "")
-    return _by_name(settings.read_only, settings.harmless, (*names, qualified, f"{named.__module__}.{qualified}"))
+    qualified, module = getattr(named, "__qualname__", ""), getattr(named, "__module__", "builtins")
+    return _by_name(settings.read_only, settings.harmless, (*names, qualified, f"{module}.{qualified}"))
 
 
 @functools.lru_cache(maxsize=4096)

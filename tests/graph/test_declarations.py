@@ -11,7 +11,7 @@ from langchain_core.tools import tool
 import stepwise
 from tests.support.harness import asynchronous, two_ways
 from tests.support.server import server
-from tests.support.steps import look, row, say
+from tests.support.steps import ask, look, row, say
 
 
 def get_rows(query):
@@ -132,3 +132,8 @@ def test_a_declared_function_is_unchanged_outside_a_run():
     traffic = server.expect()
     assert declared_rows("b why") == declared_rows("b why") == get_rows("b why")
     assert (declared_rows.__name__, len(traffic.log)) == ("declared_rows", 3)
+
+
+def test_methods_of_built_in_types_are_read_beside_a_declaration_by_name(same):
+    step = lambda state: {"b": ask("b " + state.get("question").upper())}  # noqa: E731
+    same(row(say("a"), step), options={"read_only": ["elsewhere.*"]}, together="a b")

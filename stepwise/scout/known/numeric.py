@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stepwise.scout import knowledge
+from stepwise.scout import knowledge, operators
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import NotUnderstood, Unknown
 
@@ -23,7 +23,9 @@ knowledge.DATA_METHODS.update(_METHODS.split(), _EXPORTS, ["to_markdown"])
 def _is_data(r: Reader, value: Any) -> bool:
     if type(value) is type:
         return value in (int, float, str)
-    return r.heap.is_plain(value) or type(value).__module__.startswith(("numpy", "pandas"))
+    return r.heap.is_plain(value) or getattr(operators.kind_of(r, value), "__module__", "").startswith(
+        ("numpy", "pandas")
+    )
 
 
 def _no_target(args: list[Any], kwargs: dict[str, Any]) -> bool:
