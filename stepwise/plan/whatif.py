@@ -76,13 +76,14 @@ def _travel(node: Node, span: Span, rtt_ms: float) -> float:
 
 
 def _model(node: Node, span: Span, conditions: Conditions) -> float:
-    was, size = phases(node), conditions.prompt_size
-    prefill_ms = was.prefill_ms * size / conditions.model_speed
-    decode_ms = was.decode_ms / conditions.model_speed
-    held_ms = was.held_ms
-    if conditions.utilisation is not None:
-        held_ms = queue_wait(conditions.utilisation) * (prefill_ms + decode_ms)
-    span.served = served = replace(span.served or Served(), held_ms=held_ms or None)
+    was, size, served = phases(node), conditions.prompt_size, replace(span.served or Served())
+    prefill_ms, decode_ms, held_ms = was.prefill_ms, was.decode_ms, was.held_ms
+    if served.tier != "batch":  # which comes back when the provider chooses
+        prefill_ms, decode_ms = prefill_ms * size / conditions.model_speed, decode_ms / conditions.model_speed
+        if conditions.utilisation is not None:
+            pool_ms = 0.0 if served.pooled is None else held_ms
+            held_ms = pool_ms + queue_wait(conditions.utilisation) * (prefill_ms + decode_ms)
+    span.served, served.held_ms = served, held_ms or None
     if served.prefill_ms is not None:
         served.prefill_ms, served.decode_ms = prefill_ms, decode_ms
     span.input_tokens, span.cached_tokens, served.evaluated_tokens, served.reused_tokens = (

@@ -38,7 +38,7 @@ _PLACES = [
     (_STEMS, rf"(?i)((?:{_WORDS})\\?[\"']? ?[:=] ?\\?[\"'])[^\"'\\\n]+"),
     (_STEMS, rf"(?i)((?:{_WORDS})(?:=|: ?))[\w.~+/=-]{{8,}}"),
 ]
-_OPAQUE_PART = re.compile(r"(?<=/)(?=[^/]*[\dA-Z])[^/]{16,}")
+_OPAQUE_PART = re.compile(r"(?<=/)(?:(?=[^/]*[\dA-Z])[^/]{16,}|(?=[^/]*[@%+ ])[^/]+)")
 
 
 def environment_secrets() -> tuple[str, ...]:
@@ -71,7 +71,7 @@ scrub_label = lru_cache(maxsize=1024)(scrub_text)  # names and reasons repeat in
 
 
 def scrub_path(path: str) -> str:
-    """A URL's path without its long codes. A webhook's or a bot's key has no other sign."""
+    """A URL's path without its long codes, addresses and phrases. A webhook's or a bot's key has no other sign."""
     return _OPAQUE_PART.sub(MASK, path)
 
 

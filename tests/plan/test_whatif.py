@@ -46,6 +46,13 @@ def test_a_busy_model_makes_a_call_wait_so_many_service_times(busy, waits):
     assert summary.floor_ms == pytest.approx(120)
 
 
+@pytest.mark.parametrize(("tier", "change"), [(None, 50), ("batch", 0)])
+def test_a_pools_wait_and_a_batchs_turnaround_do_not_depend_on_the_model(tier, change):
+    run = Run()
+    run.asking("a", 0, 1100, served=Served(held_ms=1000, pooled=3, tier=tier))
+    assert added(run.trace, model_speed=2, utilisation=2 / 3) == pytest.approx(change)
+
+
 def test_an_observed_run_stays_in_order():
     assert (added(diamond().trace, model_rtt_ms=100), added(observed().trace, model_rtt_ms=100)) == (200, 300)
 

@@ -165,6 +165,15 @@ def test_a_system_prompts_tokens_are_a_share_of_those_that_the_provider_counted(
     assert "About 1,200 tokens" in audit([run.trace])[0].evidence
 
 
+def test_calls_that_queue_for_a_slot_are_not_told_to_overlap():
+    run = Run()
+    first = run.asking("one", 0, 200, needs=after())
+    run.asking("two", 200, 300, needs=after())
+    assert [each.code for each in audit([run.trace])] == ["independent-steps"]
+    first.served = Served(held_ms=100)
+    assert audit([run.trace]) == []
+
+
 def test_a_poll_is_no_repeated_read():
     run = Run()
     step = run.step("wait", 0, 300)

@@ -7,7 +7,7 @@ from stepwise.settings import load
 from stepwise.trace import recorder, store
 from stepwise.trace.model import Decision
 from stepwise.trace.recorder import Recorder, listen
-from stepwise.trace.scrub import MAX_TEXT, scrub, scrub_text
+from stepwise.trace.scrub import MASK, MAX_TEXT, scrub, scrub_path, scrub_text
 
 SECRET = "Zq8vLm3Xw9Tb7Kd2Hs5N"
 
@@ -90,3 +90,7 @@ def test_content_is_bounded():
     loop.append(loop)
     assert "[list]" in json.dumps(scrub(loop, ()))
     assert len(scrub_text("a" * 5_000_000, ())) < MAX_TEXT + 100
+
+
+def test_an_address_or_a_phrase_in_a_urls_path_is_masked():
+    assert scrub_path("/people/jo@example.com/search/my%20rash/v2") == f"/people/{MASK}/search/{MASK}/v2"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stepwise.plan.dag import WAIT, Dag, build, replay
+from stepwise.plan.phases import held_ms
 from stepwise.plugins import Finding
 from stepwise.report.audit.case import Case, Seen, grouped, sample, steps_of
 from stepwise.report.study import Study
@@ -15,8 +16,9 @@ WORTH = 0.03  # of a run's total
 
 
 def in_turn(case: Case) -> Iterator[Finding]:
-    """Where calls go early, stepwise has already taken this saving."""
-    helped = any(span.how == "early" for study in case.studies for span in study.trace.spans)
+    """Where calls go early, stepwise has already taken this saving. Where they queue, there is none to take."""
+    spans = (span for study in case.studies for span in study.trace.spans)
+    helped = any(span.how in ("early", "wasted") or held_ms(span) for span in spans)
     unhelped = [
         study
         for study in case.studies
