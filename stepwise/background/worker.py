@@ -12,6 +12,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from typing import Any, NoReturn
 
 import sqlalchemy as sa
@@ -103,7 +104,7 @@ class Worker:
 
         @DBOS.workflow(name=queue.WORKFLOW)
         def leg(job: str, number: int) -> None:
-            self._take(Turn(job, number))
+            Context().run(self._take, Turn(job, number))  # DBOS refuses to queue a leg in a workflow's context
 
         kinds = {False: (self._settings.job_concurrency, POLL_S), True: (1, SUSPECTS_POLL_S)}
         queues = {queue.queue_name(graph, suspects=kind): kinds[kind] for graph in self.programs for kind in kinds}
@@ -127,6 +128,9 @@ class Worker:
                 self._hand_back(turn, jobs.c.status == "queued")
         except Unavailable:
             self._stranded.append(turn)
+            while turn in self._stranded:  # until then this workflow is all that a takeover would find of the job
+                if self._drained.wait(HOUSEKEEPING_S):
+                    return self._hand_back(turn, jobs.c.status == "queued")
 
     def _begin(self, turn: Turn) -> Leg | None:
         self._claiming.add(turn)

@@ -85,6 +85,26 @@ def test_a_crash_repeats_only_the_running_step_and_a_stop_repeats_none(crew, fil
     assert file.read_text().split()[::2] == ["noted", "began", "began", "ended", "last"]
 
 
+def test_a_worker_that_stops_hands_back_the_jobs_that_it_has_not_begun(crew, file):
+    held = stepwise.submit(target("gated"), {"text": "x", "file": str(file)})
+    pid = crew.start()
+    until(lambda: "began" in file.read_text())
+    os.kill(pid, signal.SIGTERM)
+    submitted = []
+
+    def some_are_taken_and_not_begun():
+        submitted.append(stepwise.submit(target("poisoned"), {"text": "x"}))
+        taken = "SELECT count(*) FROM workflow_status WHERE status = 'PENDING'"
+        begun = "SELECT count(*) FROM stepwise_jobs WHERE status = 'running'"
+        return _scalar(sa.text(f"SELECT ({taken}) - ({begun})")) >= 3
+
+    until(some_are_taken_and_not_begun)
+    file.with_suffix(".go").touch()
+    until(lambda: not crew.alive(pid))
+    crew.start()
+    assert all(job.result(timeout_s=90) for job in (held, *submitted))
+
+
 def test_a_job_that_waited_in_place_keeps_its_answer_after_a_crash(crew, provider, file):
     provider.hold = True
     job = stepwise.submit(target("effect_first"), {"text": "x", "file": str(file)})
