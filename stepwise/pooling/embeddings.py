@@ -29,6 +29,7 @@ from stepwise.settings import Settings
 
 Send = Callable[[Request], Awaitable[Response]]
 _ABOUT_CONTENT = (400, 413, 422, 500)  # llama-server answers 500 to a text that is too long
+_OVER_A_MINUTE = b"Request too large"  # OpenAI's 429 for more tokens than the account has in a minute
 _OF_THE_WHOLE = ("content-encoding", "content-length", "transfer-encoding", "set-cookie")
 _TOKENS = re.compile(rb'"prompt_(?:tokens|eval_count)":\s*(\d{1,12})')
 _failures: Failures[int] = Failures()
@@ -109,7 +110,7 @@ async def _lead(seat: _Seat, turn: _Turn, request: Request, send: Send) -> Respo
     try:
         response = await send(replace(request, body=joined(parts)))
         data = await read_all(response.body)
-        if response.status not in _ABOUT_CONTENT:
+        if not (response.status in _ABOUT_CONTENT or (response.status == 429 and _OVER_A_MINUTE in data)):
             answers = divided(data, parts) if response.status == 200 else [data] * len(seats)
             headers = {name: value for name, value in response.headers.items() if name not in _OF_THE_WHOLE}
             replies = [Response(response.status, headers, Fixed(answer)) for answer in answers]

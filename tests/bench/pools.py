@@ -12,7 +12,7 @@ import time
 import stepwise
 from stepwise import settings
 from stepwise.pooling.costs import costs
-from tests.pooling.running import asking, embedder, graph_of, model_for, pooled, together
+from tests.pooling.running import asking, embedder, graph_of, model_for, pooled, served, together
 from tests.support.batches import BatchServer
 
 
@@ -27,9 +27,12 @@ def embeddings(provider):
     for name, (graph, way) in graphs.items():
         provider.direct.clear()
         began = time.perf_counter()
-        same = together(stepwise.wrap(graph), texts, way, within="10s")[0] == vectors
-        took = f"{time.perf_counter() - began:.1f} s (at most 10)"
-        print(f"200 embeddings, {name}: {len(provider.direct)} requests (at most 10) in {took}; same vectors: {same}")
+        results, traces = together(stepwise.wrap(graph), texts, way, within="10s")
+        took_s, held_s = time.perf_counter() - began, max(each.held_ms or 0 for each in served(traces)) / 1000
+        print(
+            f"200 embeddings, {name}: {len(provider.direct)} requests (at most 10) in {took_s:.1f} s (at most 10), "
+            f"held for up to {held_s:.1f} s; same vectors: {results == vectors}"
+        )
 
 
 def loop(provider, form):

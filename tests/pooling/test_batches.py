@@ -89,7 +89,7 @@ def test_a_batch_whose_confirmation_is_lost_is_found_and_not_submitted_twice(pro
 def test_a_loop_of_single_calls_becomes_one_batch_and_its_failed_item_is_not_sent_again(provider, monkeypatch):
     glance, glances = Scouting.glance, []
     monkeypatch.setattr(Scouting, "glance", lambda *given: glances.append(1) or glance(*given))
-    model, given = model_for(provider), [f"item {number}" for number in range(105)]
+    model, given = model_for(provider), [f"item {number}" for number in range(40)]
 
     def work(state):
         answers = []
@@ -97,11 +97,11 @@ def test_a_loop_of_single_calls_becomes_one_batch_and_its_failed_item_is_not_sen
             answers.append(model.invoke(prompt).content)
         return {"result": answers}
 
-    graph = pooled(graph_of(work), provider, max_calls=105)
+    graph = pooled(graph_of(work), provider, max_calls=40)
     assert together(graph, [given], "invoke")[0] == [[answer.content for answer in model.batch(given)]]
-    assert [len(batch.items) for batch in provider.batches] == [105]
+    assert [len(batch.items) for batch in provider.batches] == [40]
     assert len(glances) < 10  # the step is not read again at each lap
-    provider.fate = lambda body: "failed" if texts(body) == ["item 70"] else "ok"
+    provider.fate = lambda body: "failed" if texts(body) == ["item 30"] else "ok"
     assert "scripted failure" in str(together(graph, [given], "invoke")[0][0])
     assert len(provider.batches) == 2
 

@@ -45,6 +45,11 @@ def test_cost_shows_half_the_price_the_fill_and_unknown_energy(provider, monkeyp
     assert "Tokens per joule unknown unknown" in " ".join(command("cost").split())
 
 
+def test_cost_counts_the_embeddings_of_stored_runs_that_used_no_pool(provider):
+    together(stepwise.wrap(asking(None, embedder(provider).aembed_query, "ainvoke")), "ab", latency="interactive")
+    assert json.loads(command("cost", "--json"))["total"]["requests"] == {"before": 2, "after": 2}
+
+
 def test_a_call_with_no_price_is_left_out_and_counted():
     total, _ = costs([recorded(1, (0, 5), kind="model", input_tokens=5)], settings.load())
     assert total.unpriced_calls == 1 and total.usd_per_1000_calls == Change(None, None)

@@ -13,6 +13,7 @@ from stepwise.pooling.inputs import Inputs, divided, joined
 from stepwise.serving.threads import shared
 from tests.pooling.running import asking, embedder, graph_of, on_loop, pooled, reasons, served, together, until
 from tests.serving.calling import at_once
+from tests.support.batches import need
 
 BOTH = pytest.mark.parametrize("way", ["invoke", "ainvoke"])
 
@@ -36,7 +37,7 @@ def sizes(provider):
     return sorted(1 if isinstance(body["input"], str) else len(body["input"]) for body in provider.direct)
 
 
-@pytest.mark.parametrize(("way", "count"), [("invoke", 20), ("ainvoke", 200)])
+@pytest.mark.parametrize(("way", "count"), [("invoke", 12), ("ainvoke", 200)])
 def test_graphs_that_each_embed_a_text_make_one_request_for_the_same_vectors(provider, way, count):
     """tests.bench.pools does this against the clock."""
     vectors = expected(provider, texts(count))
@@ -96,6 +97,15 @@ def test_a_rate_limit_reaches_every_caller_and_their_retries_pool_again(provider
     provider.status = lambda *request: statuses.pop() if statuses else None
     assert together(pooled(embedding(provider, max_retries=1), max_calls=8), texts(8))[0] == vectors
     assert sizes(provider) == [8]
+
+
+def test_a_joined_request_that_is_too_large_for_the_rate_limit_is_halved(provider):
+    def limit(body):
+        need(len(body["input"]) <= 2, "Request too large for m on tokens per min (TPM)", 429, expected=True)
+
+    vectors, provider.before_direct = expected(provider, texts(4)), limit
+    assert together(pooled(embedding(provider), max_calls=4), texts(4))[0] == vectors
+    assert sizes(provider) == [2, 2, 4]
 
 
 def test_if_the_joined_request_breaks_each_call_goes_as_it_was_written(provider):

@@ -23,7 +23,7 @@ def cost(
     from stepwise.cli.pooling.costs import cost_command
     from stepwise.cli.viewer.choosing import Choice
 
-    cost_command(Choice(sources, graph, since, until, tenant=tenant), as_json)
+    cost_command(Choice(sources, graph, since, until, tenant=tenant, brief=False), as_json)
 
 
 @app.command()
@@ -41,4 +41,4 @@ def tune(
     from stepwise.cli.pooling.tuning import tune_command
     from stepwise.cli.viewer.choosing import Choice
 
-    tune_command(Choice(sources, graph, since, until), latency.value, within, window, as_json)
+    tune_command(Choice(sources, graph, since, until, brief=False), latency.value, within, window, as_json)
