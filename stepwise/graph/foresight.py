@@ -88,7 +88,9 @@ class Foresight:
         fresh = False
         while True:
             r = self.reader(level, deadline)
-            r.remembered_only, r.fuel_to_wait_for = remembered_only, LONGEST_WAIT
+            r.remembered_only = remembered_only
+            if not level.patient:
+                r.fuel_to_wait_for = LONGEST_WAIT
             outlook = self.outlook_of(r, walking.live(r, level).judge)
             steps = [step for step in level.steps.values() if step.verdict and not step.finished]
             waits = [

@@ -132,6 +132,10 @@ class Level:
             parent.children.append(self)
             parent.moved_on()
 
+    @property
+    def patient(self) -> bool:
+        return any(step.patient for step in list(self.steps.values()))
+
     @cached_property
     def has_users_reducers(self) -> bool:
         return any(map(runs_users_code, state_keys(self.loop.specs).values()))

@@ -127,7 +127,7 @@ class Scouting:
         """Judge a loop's running steps by remembered readings. Gives the reading to wait for, if one is needed."""
         self._real_run_waits.clear()
         self.run.table.arrivals += 1
-        if self._hurried >= HURRIED_TICKS and not (self.run.table.entries or self.thorough):
+        if self._hurried >= HURRIED_TICKS and not (self.run.table.entries or self.thorough or level.patient):
             self._race(level, cause)
             return None
         with suppress(Unread):
@@ -141,6 +141,8 @@ class Scouting:
 
     def _worth_waiting(self, step: Step, cause: Step | Made | Entry) -> bool:
         """Whether the real run should hold still while this step is read."""
+        if step.patient and step.verdict is None:
+            return True  # a loop that begins before it is read may wait for a batch at each lap
         reads, fuel = self.run.table.fresh_reads(), self.record.fuel.get(id(step.bound))
         if fuel is not None and fuel > LONGEST_WAIT:  # the wait would end before the reading did
             return False

@@ -84,6 +84,11 @@ class Step:
         return self.caller.owner if self.caller else self
 
     @property
+    def patient(self) -> bool:
+        """Whether its calls may wait for pools."""
+        return self.scope.latency != "interactive" and self.settings.pooling
+
+    @property
     def relay(self) -> Relay:
         return relay_for(self.settings)
 

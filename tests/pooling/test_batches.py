@@ -106,6 +106,24 @@ def test_a_loop_of_single_calls_becomes_one_batch_and_its_failed_item_is_not_sen
     assert len(provider.batches) == 2
 
 
+def test_a_loop_that_takes_long_to_read_is_one_batch_at_every_run(provider):
+    model = model_for(provider)
+
+    def work(state):
+        answers = []
+        for document in state["given"]:
+            words = []
+            for word in document.split():
+                words.append(word.upper())
+            answers.append(model.invoke(" ".join(words)).content)
+        return {"result": answers}
+
+    graph = pooled(graph_of(work), provider, max_calls=8)
+    for run in range(2):
+        together(graph, [[f"run {run} document {n} " * 30 for n in range(8)]], "invoke", within="60s")
+    assert [len(batch.items) for batch in provider.batches] == [8, 8]
+
+
 def test_the_prompts_of_a_batch_that_is_refused_are_not_left_at_the_provider(provider):
     provider.status = lambda method, path, body: 403 if (method, path) == ("POST", "/v1/batches") else None
     assert together(pooled(chatting(provider), provider, max_calls=1), "a")[0][0].text
