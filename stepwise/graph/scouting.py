@@ -113,7 +113,14 @@ class Scouting:
             self.awake = True
         if expected and not made.entry.ended:
             self._real_run_waits.set()
-        return self.awake and not expected
+        return self.awake and (not expected or self._teaches(step))
+
+    def _teaches(self, step: Step) -> bool:
+        """Whether a step has asked for its last answer, which is there already, and has branches to be learnt."""
+        if not (self.learning and any(found.unsure for found in step.verdict or ())):
+            return False
+        calls = [call for found in step.verdict or () for call in found.calls if call.certain]
+        return all(call.made and call.entry and call.entry.ended for call in calls)
 
     def finished(self, step: Step, effect: Effect) -> None:
         self.busy |= effect == Effect.WORLD and step.span is not None
@@ -146,6 +153,8 @@ class Scouting:
         reads, fuel = self.run.table.fresh_reads(), self.record.fuel.get(id(step.bound))
         if fuel is not None and fuel > LONGEST_WAIT:  # the wait would end before the reading did
             return False
+        if cause is not step and self._teaches(step):
+            return True
         if isinstance(cause, Entry) and step.verdict:
             # Only a reading with all its answers shows which way the branches went.
             unsure = any(found.unsure for found in step.verdict) or (self.record.runs + 1) % RELEARN_EVERY == 0
