@@ -23,7 +23,7 @@ from stepwise.serving.admission.shares import Share
 from stepwise.serving.llama.launch import free_port
 from stepwise.serving.routing import metrics
 from stepwise.serving.routing.books import ledger_for
-from stepwise.serving.routing.figures import Snapshot
+from stepwise.serving.routing.figures import Snapshot, everything
 from stepwise.serving.targets import key_of
 from tests.serving.crowd import ask, eventually, fleet, in_doors
 
@@ -63,6 +63,13 @@ def redis():
     server = Redis()
     yield server
     server.kill()
+
+
+@pytest.fixture(autouse=True)
+def quiet_afterwards():
+    """Or one test's last figures would be published, in vain, during the next."""
+    yield
+    eventually(lambda: not any(figures._publishing for figures in everything()))
 
 
 @pytest.fixture(params=["sqlite", "redis"])

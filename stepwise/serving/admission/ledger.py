@@ -72,12 +72,12 @@ class Ledger:
         try:
             async with asyncio.timeout(WAIT_S):
                 return await work(self.book)
-        except (Unavailable, TimeoutError) as error:
+        except Exception as error:
             if not self._broken:
                 log.warning(
                     "stepwise: Limits are not being shared with other processes (%s). "
                     "Calls go on under this process's own counts. %s",
-                    str(error) or "no answer in time",
+                    error if isinstance(error, Unavailable) else type(error).__name__,
                     self.book.fix,
                 )
             self._broken, self._resting_until = True, time.monotonic() + REST_S
@@ -85,7 +85,7 @@ class Ledger:
 
     async def _mend(self, book: Book) -> None:
         """No call waits to learn whether it is back."""
-        with suppress(Unavailable, TimeoutError):
+        with suppress(Exception):
             async with asyncio.timeout(WAIT_S):
                 await book.write("alive", "", "", 1)
             self._broken = False
