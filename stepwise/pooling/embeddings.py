@@ -69,7 +69,7 @@ async def embed(settings: Settings, ask: Ask, inputs: Inputs, line: Line, send: 
                 _failures.note(line, request, response.status)
             marks.pooled(line, calls=len(turn.seats), limit=room(turn.seats, most), held_s=turn.sent - seat.since)
             marks.answered(line, turn.sent)
-            hurried(line)
+            hurried(line)  # for the trace
             return await _counted(response, line)
 
 

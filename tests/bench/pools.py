@@ -26,12 +26,13 @@ def embeddings(provider):
     }
     for name, (graph, way) in graphs.items():
         provider.direct.clear()
-        began = time.perf_counter()
+        began, cpu = time.perf_counter(), time.process_time()
         results, traces = together(stepwise.wrap(graph), texts, way, within="10s")
         took_s, held_s = time.perf_counter() - began, max(each.held_ms or 0 for each in served(traces)) / 1000
         print(
             f"200 embeddings, {name}: {len(provider.direct)} requests (at most 10) in {took_s:.1f} s (at most 10), "
-            f"held for up to {held_s:.1f} s; same vectors: {results == vectors}"
+            f"held for up to {held_s:.1f} s, {time.process_time() - cpu:.1f} s of CPU; "
+            f"same vectors: {results == vectors}"
         )
 
 
