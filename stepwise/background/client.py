@@ -70,8 +70,10 @@ class Job:
         while (job := views.one(database, self.id)).status != "done":
             waited = time.monotonic() - began
             if job.status in ("failed", "cancelled"):
-                ending = f"failed: {job.error}" if job.status == "failed" else "was cancelled."
-                raise StepwiseError(f"Job {self.id} {ending} To go on: stepwise jobs retry {self.id}")
+                ending = (
+                    f"failed: {job.error} Once that is mended" if job.status == "failed" else "was cancelled. To go on"
+                )
+                raise StepwiseError(f"Job {self.id} {ending}: stepwise jobs retry {self.id}")
             if timeout_s is not None and waited >= timeout_s:
                 advice = views.missing_worker(database, job.graph) or "It goes on, so ask again later."
                 raise StillRunning(f"Job {self.id} is still {job.status} after {timeout_s:g} s. {advice}")

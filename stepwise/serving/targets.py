@@ -15,7 +15,7 @@ from stepwise.errors import StepwiseError
 from stepwise.libraries.clients import host_of, is_loopback
 from stepwise.scopes import Scope
 from stepwise.sections.routes import HTTP_KINDS, Endpoint, Route
-from stepwise.serving.urls import PATHS, Format
+from stepwise.serving.urls import PATHS, Format, format_of
 from stepwise.settings import Settings
 
 ANTHROPIC_VERSION = "2023-06-01"  # for translated requests: later versions take no temperature for any model
@@ -47,9 +47,13 @@ class Target:
 
 
 def declared(settings: Settings, url: str, model: str | None = None) -> str | None:
-    """The endpoint that describes a URL to which the user's own code sends. One for its very model goes first."""
-    serving = {name: endpoint for name, endpoint in settings.endpoints.items() if _serves(endpoint, url)}
-    return max(serving, key=lambda name: (len(serving[name].url), serving[name].model == model), default=None)
+    """The endpoint that describes a URL to which the user's own code sends. At a gateway, format and model decide."""
+
+    def fit(name: str) -> tuple[int, bool, bool]:
+        each = settings.endpoints[name]
+        return len(_root(each)), (each.kind == "anthropic") == (format_of(url) == "messages"), each.model == model
+
+    return max((name for name, each in settings.endpoints.items() if _serves(each, url)), key=fit, default=None)
 
 
 def known(settings: Settings, url: str) -> Endpoint | None:
@@ -66,8 +70,12 @@ def _undeclared(kind: Literal["llama.cpp", "openai", "anthropic"]) -> Endpoint:
     return Endpoint.model_construct(kind=kind)
 
 
+def _root(endpoint: Endpoint) -> str:
+    return endpoint.url.removesuffix("/v1")
+
+
 def _serves(endpoint: Endpoint, url: str) -> bool:
-    return bool(endpoint.url) and url.startswith(endpoint.url.removesuffix("/v1") + "/")
+    return bool(endpoint.url) and url.startswith(_root(endpoint) + "/")
 
 
 def route_for(settings: Settings, model: str) -> Route | None:
@@ -113,7 +121,7 @@ def routed(name: str, endpoint: Endpoint, request: Request, form: Format) -> Tar
 
 def base_url(endpoint: Endpoint) -> str:
     """The URL to which a format's path is added, whether or not the setting ends in /v1."""
-    root = endpoint.url.removesuffix("/v1")
+    root = _root(endpoint)
     return {"anthropic": root, "llama.cpp": f"{root}/v1"}.get(endpoint.kind, endpoint.url)
 
 
@@ -124,7 +132,7 @@ def key_of(name: str, endpoint: Endpoint) -> str:
 
 
 def health_url(endpoint: Endpoint) -> str | None:
-    root = endpoint.url.removesuffix("/v1")
+    root = _root(endpoint)
     urls = {"llama.cpp": f"{root}/props", "anthropic": f"{root}/v1/models", "openai": f"{endpoint.url}/models"}
     return urls.get(endpoint.kind)
 

@@ -13,6 +13,8 @@ from langgraph.graph import START, StateGraph
 from pydantic import BaseModel
 
 import stepwise
+from stepwise import settings
+from stepwise.serving import targets
 from stepwise.serving.llama.launch import free_port
 from tests.serving.calling import Work, calls, chat, decided, routed, run
 from tests.support.watching import watch
@@ -310,3 +312,10 @@ def test_the_callers_headers_reach_their_own_server_and_no_other(strict):
         ask("invoke", model, "Hello", routed(kind="openai", url=server.url))
     ours, theirs = (json.dumps(server.seen[0][1]) for server in (own, other))
     assert all(word in ours and word not in theirs for word in ("org-1", "x-gateway", "the-callers-key"))
+
+
+def test_at_a_gateway_a_call_is_described_by_the_endpoint_of_its_format():
+    root = "http://127.0.0.1:4000"
+    kinds = {"gpt": {"kind": "openai", "url": f"{root}/v1"}, "claude": {"kind": "anthropic", "url": root}}
+    loaded = settings.load(endpoints=kinds)
+    assert [targets.declared(loaded, f"{root}/v1/{path}") for path in ("responses", "messages")] == list(kinds)

@@ -7,9 +7,11 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import Future
 from typing import Any
 
 from stepwise import settings
+from stepwise.background.journal import Parked
 from stepwise.background.worker import Worker
 from stepwise.errors import log
 from stepwise.report.text import printable
@@ -22,6 +24,12 @@ class _OneLine(logging.Formatter):
         return printable(super().format(record), 2000)
 
 
+def _not_of_parking(record: logging.LogRecord) -> bool:
+    """LangGraph tries to save a parked task's exception after its executor has closed, which is harmless."""
+    futures = (each for each in record.args or () if isinstance(each, Future) and not each.cancelled())
+    return not any(isinstance(future.exception(), Parked) for future in futures)
+
+
 def worker_command(targets: list[str]) -> None:
     worker, asked = Worker(settings.load(), targets), []
     handler = logging.StreamHandler()
@@ -29,6 +37,7 @@ def worker_command(targets: list[str]) -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    logging.getLogger("concurrent.futures").addFilter(_not_of_parking)
 
     def stop(number: int, frame: Any) -> None:
         asked.append(number)
