@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import urllib.request
 from collections.abc import Mapping
+from typing import Literal
 
 import httpx2
 
@@ -26,23 +27,26 @@ async def fetch(
     timeout_s: float | None,
     *,
     local: bool,
-    lasting: bool = False,
+    connection: Literal["once", "brief", "lasting"] = "brief",
 ) -> Response:
     """POST the body, or GET without one. A local server is never reached through a proxy.
 
-    A `lasting` connection is kept through the gaps between steps. llama-server closes one after 5 idle seconds.
+    A `lasting` connection is kept through the gaps between steps. llama-server closes one after 5 idle seconds,
+    so its are `brief`. It also closes one after a stream without saying so, so a completion there uses it `once`.
     """
     timeout = httpx2.Timeout(timeout_s, connect=min(timeout_s or CONNECT_S, CONNECT_S))
+    ours = {"content-type": "application/json"} | ({"connection": "close"} if connection == "once" else {})
     request = httpx2.Request(
         "GET" if body is None else "POST",
         url,
-        headers={"content-type": "application/json"} | {k: v for k, v in headers.items() if k not in _DROPPED},
+        headers=ours | {k: v for k, v in headers.items() if k not in _DROPPED},
         content=body,
         extensions={"timeout": timeout.as_dict()},
     )
     direct = local or is_loopback(request.url.netloc.decode())
     proxy = None if direct else shared(_proxy, request.url.scheme, request.url.host)
-    reply = await shared(_transport, proxy, KEEP_WARM_S if lasting else 4).handle_async_request(request)
+    idle_s = KEEP_WARM_S if connection == "lasting" else 4
+    reply = await shared(_transport, proxy, idle_s).handle_async_request(request)
     kept = {name: value for name, value in reply.headers.items() if name not in _DROPPED}
     return Response(reply.status_code, kept, _Incoming(reply))
 

@@ -7,12 +7,13 @@ import json
 import time
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 from stepwise.calls.relay import Line, Request, Response
 from stepwise.errors import warn_once
 from stepwise.serving.bodies import Fixed, Json, Payloads, Piped, encode, read_all
 from stepwise.serving.client import fetch
-from stepwise.serving.llama.api import ONE_USE, Timings
+from stepwise.serving.llama.api import Timings
 from stepwise.serving.llama.server import WORTH_SAVING
 from stepwise.serving.prefixes import Visit
 from stepwise.serving.prompts import BYTES_PER_TOKEN
@@ -67,8 +68,8 @@ async def _send(visit: Visit, given: Json, request: Request, line: Line) -> Resp
     target, began = visit.target, time.monotonic()
     if target.name:
         llama, local = target.endpoint.kind == "llama.cpp", target.endpoint.is_local
-        headers, data = {**target.headers, **(ONE_USE if llama else {})}, encode(visit.request)
-        response = await fetch(target.url, headers, data, request.timeout_s, local=local, lasting=not llama)
+        post = partial(fetch, target.url, target.headers, encode(visit.request), request.timeout_s, local=local)
+        response = await post(connection="once" if llama else "lasting")
     else:
         response = await line.send(request if visit.request is given else replace(request, body=encode(visit.request)))
     line.served.headers_ms = (time.monotonic() - began) * 1000

@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from langchain_aws import ChatBedrockConverse
 
 import stepwise
 from stepwise.graph.run import Run
@@ -103,7 +102,8 @@ def test_settings_for_a_misspelt_step_are_refused():
 
 def test_a_client_that_no_route_can_catch_is_not_called_early():
     keys = {"region_name": "us-east-1", "aws_access_key_id": "test", "aws_secret_access_key": "test"}
-    bedrock = ChatBedrockConverse(model="amazon.nova-lite-v1:0", endpoint_url=URL, **keys)
+    aws = pytest.importorskip("langchain_aws")  # it does not go with the oldest LangChain that is tested
+    bedrock = aws.ChatBedrockConverse(model="amazon.nova-lite-v1:0", endpoint_url=URL, **keys)
     steps = row(say("a"), say("c"), say("b", model=bedrock))
     seen = watch(
         stepwise.wrap(steps.compile(), steps={"step3": {"local_only": True}}), "invoke", together="a c", linger="a c"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import httpx2
 import openai
 import pytest
 
@@ -202,6 +203,20 @@ def test_a_request_straight_after_a_stream_is_not_lost(llama):
             assert (await api.ask("/props"))[0] == 200
 
     threads.submit(statuses()).result()
+
+
+def test_a_connection_to_llama_server_is_not_reused_after_a_completion(llama, monkeypatch):
+    server, sent = llama(["-np", "1"]), []
+    send = httpx2.AsyncHTTPTransport.handle_async_request
+
+    def noting(transport, request):
+        sent.append(request)
+        return send(transport, request)
+
+    monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", noting)
+    api = Api(server.supervisor.root, {}, 30, local=True)
+    threads.submit(api.prefill({"messages": [{"role": "user", "content": "Hi"}]}, 0)).result()
+    assert [request.headers["connection"] for request in sent] == ["close"]
 
 
 def test_a_timestamp_at_the_top_is_named(llama):

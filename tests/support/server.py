@@ -7,7 +7,6 @@ Besides the model providers, it is a small service with state:
 """
 
 import json
-import select
 import socket
 import sys
 import threading
@@ -79,8 +78,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def hung_up(self):
         try:
-            readable, _, _ = select.select([self.connection], [], [], 0)
-            return bool(readable) and not self.connection.recv(1, socket.MSG_PEEK)
+            # Not `select`, which raises for a descriptor past 1,024, as late in a long test run.
+            return not self.connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
         except ConnectionError:
             return True
 

@@ -15,8 +15,6 @@ from stepwise.serving.history import digest
 
 _PROBE = list(range(300, 308))  # token ids that every vocabulary has and no real prompt opens with
 _LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
-# The server closes a connection after a stream without saying so, and a next request on it may be lost.
-ONE_USE = {"connection": "close"}
 SPLIT_FLAGS = "-np 4 -c 16384 --slot-save-path DIR"
 
 
@@ -67,7 +65,7 @@ class Api:
         body = {name: value for name, value in request.items() if name not in _LIMITS}
         body |= {"max_tokens": 1, "stream": True, "id_slot": -1 if slot is None else slot}
         url = f"{self.root}/v1/chat/completions"
-        response = await fetch(url, {**self.headers, **ONE_USE}, encode(body), self.timeout_s, local=self.local)
+        response = await fetch(url, self.headers, encode(body), self.timeout_s, local=self.local, connection="once")
         payloads = Payloads(response)
         return Timings.find(payloads.feed(await read_all(response.body)) + payloads.feed(b""))
 

@@ -165,9 +165,9 @@ class Station:
         return status < 500 or status == 501
 
     async def _ask(self, url: str, target: Target) -> tuple[int, bytes]:
-        local, lasting = self.endpoint.is_local, not self.is_llama
+        local = self.endpoint.is_local
         headers = {name: value for name, value in target.headers.items() if name in _CHECK_HEADERS}
-        response = await fetch(url, headers, None, None, local=local, lasting=lasting)
+        response = await fetch(url, headers, None, None, local=local, connection="brief" if self.is_llama else "lasting")
         return response.status, await read_all(response.body)
 
     def _take_in(self, props: Json) -> None:
