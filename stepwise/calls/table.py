@@ -111,10 +111,18 @@ class Table:
         self.flying.add(entry)
         return entry
 
-    def take(self, request: Request, now: float, wanted: Entry | None, *, locked: bool = False) -> tuple[Entry, bool]:
+    def take(
+        self,
+        request: Request,
+        now: float,
+        wanted: Entry | None,
+        *,
+        claimed: Container[Entry] = (),
+        locked: bool = False,
+    ) -> tuple[Entry, bool]:
         """An entry for the real run, and whether the call is the taker's to make."""
         with self.lock:
-            found = self.find(request, wanted=wanted)
+            found = self.find(request, claimed, wanted)
             if found and not found.ended:
                 on_loop = found.request.is_async and not request.is_async and asyncio._get_running_loop()
                 found = None if on_loop or (locked and found.early) else found

@@ -228,7 +228,8 @@ class Step:
             if run.scouting.thorough and call and call.request.pooled and not request.is_async:
                 locked |= blocks_a_loop(SYNC)  # all of a worker's async jobs would wait for the batch
             wanted = call.entry if call else None
-            made.entry, made.own = run.table.take(request, run.recorder.now(), wanted, locked=locked)
+            claimed = owner._started_for_later(request) if call and not wanted else ()
+            made.entry, made.own = run.table.take(request, run.recorder.now(), wanted, claimed=claimed, locked=locked)
             if call:
                 call.made, call.entry, made.uid, span.site = (
                     True,
@@ -250,6 +251,13 @@ class Step:
     def _foreseen(self, request: Request) -> Foreseen | None:
         calls = (call for found in self.verdict or () for call in found.calls)
         return next((call for call in calls if not call.made and call.request.key == request.key), None)
+
+    def _started_for_later(self, request: Request) -> set[Entry]:
+        """Equal calls that this step is sure to make later. Were one taken now, its own call would wait its turn."""
+        if request.key not in self.run.table.entries:
+            return set()
+        calls = (call for found in self.verdict or () for call in found.calls)
+        return {call.entry for call in calls if call.entry and call.certain and not call.entry.guessed}
 
     def _unblocks(self, call: Foreseen) -> bool:
         """Whether getting here is worth a new reading. In a loop that stores its answers, one a lap is quadratic."""

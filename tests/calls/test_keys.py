@@ -7,8 +7,9 @@ import pytest
 from langchain_core.messages import HumanMessage
 
 import stepwise
-from tests.support.harness import two_ways
-from tests.support.server import another_endpoint
+from stepwise.graph.step import Step
+from tests.support.harness import synchronous, two_ways
+from tests.support.server import another_endpoint, server
 from tests.support.steps import Library, Plan, Verdict, ask, chat, llm, row, say
 
 PROMPT = [HumanMessage("b why", id="first")]
@@ -61,6 +62,18 @@ def test_equal_requests_built_differently_have_one_key(same):
 
 
 def test_asking_three_times_gives_three_samples(same):
+    same(row(lambda state: {"a": [ask("vote now") for _ in range(3)]}), together="vote vote vote")
+
+
+@synchronous
+def test_all_three_samples_overlap_when_the_scout_sends_before_the_real_run(same, monkeypatch):
+    arrive = Step.arrive
+
+    def late(step, *arguments):
+        server.traffic.wait(lambda: len(server.traffic.log) >= 2)
+        return arrive(step, *arguments)
+
+    monkeypatch.setattr(Step, "arrive", late)
     same(row(lambda state: {"a": [ask("vote now") for _ in range(3)]}), together="vote vote vote")
 
 

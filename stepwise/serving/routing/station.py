@@ -167,7 +167,9 @@ class Station:
     async def _ask(self, url: str, target: Target) -> tuple[int, bytes]:
         local = self.endpoint.is_local
         headers = {name: value for name, value in target.headers.items() if name in _CHECK_HEADERS}
-        response = await fetch(url, headers, None, None, local=local, connection="brief" if self.is_llama else "lasting")
+        response = await fetch(
+            url, headers, None, None, local=local, connection="brief" if self.is_llama else "lasting"
+        )
         return response.status, await read_all(response.body)
 
     def _take_in(self, props: Json) -> None:
