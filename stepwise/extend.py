@@ -10,23 +10,25 @@ from stepwise.sections.routes import Endpoint
 from stepwise.trace.model import Span, Trace
 
 if TYPE_CHECKING:
-    from stepwise.cli.outcomes import comparable
     from stepwise.graph.alone import Runs, wrap_function
+    from stepwise.graph.outcomes import comparable
     from stepwise.libraries.described import tap
     from stepwise.trace.recorder import listen
+    from stepwise.trace.store import flush
 
 __all__ = [
     "Call", "Endpoint", "EndpointError", "EndpointKind", "Fact", "Finding", "Runs", "Span", "Trace",
-    "comparable", "listen", "tap", "wrap_function",
+    "comparable", "flush", "listen", "tap", "wrap_function",
 ]  # fmt: skip
 
 # Loaded on first use, so that a plugin for traces does not import LangGraph.
 _HOMES = {
-    "comparable": "cli.outcomes",
+    "comparable": "graph.outcomes",
     "Runs": "graph.alone",
     "wrap_function": "graph.alone",
     "tap": "libraries.described",
     "listen": "trace.recorder",
+    "flush": "trace.store",
 }
 
 

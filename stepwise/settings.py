@@ -19,7 +19,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from stepwise.errors import StepwiseError
 from stepwise.scopes import Latency, Scope, seconds
 from stepwise.sections.advice import AdviceSettings
-from stepwise.sections.base import Duration
+from stepwise.sections.base import Duration, split_names
 from stepwise.sections.classes import DEADLINES, Class, Terms
 from stepwise.sections.jobs import JobSettings
 from stepwise.sections.pools import PoolSettings
@@ -104,10 +104,7 @@ class Settings(BaseSettings, Terms, PoolSettings, JobSettings, AdviceSettings):
             check_names(routes, info.data["endpoints"])
         return routes
 
-    @field_validator("gates", "read_only", "harmless", "regions", mode="before")
-    @classmethod
-    def _split(cls, value: Any) -> Any:
-        return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+    _split = field_validator("gates", "read_only", "harmless", "regions", mode="before")(split_names)
 
     @field_validator("redis_url")
     @classmethod

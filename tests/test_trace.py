@@ -18,6 +18,7 @@ from tests.support.harness import two_ways
 from tests.support.modules import run_script
 from tests.support.server import URL
 from tests.support.steps import ask, chat, graph_of, library, row, say, search, write
+from tests.support.stored import latest
 from tests.support.traffic import LINGER_S
 from tests.support.watching import watch
 
@@ -50,7 +51,7 @@ def test_steps_and_their_calls(way, home):
         assert (call.name, call.provider, call.host.split(":")[0]) == ("stand-in", "openai", "127.0.0.1")
         assert "steps.py:" in call.site
         assert call.first_token_ms >= HELD_MS if "stream" in way else call.first_token_ms is None
-    assert store.latest(home).id == trace.id
+    assert latest(home).id == trace.id
 
 
 def test_network_time_is_what_the_server_did_not_spend(way):
@@ -188,7 +189,7 @@ def test_a_pause_is_no_error_and_is_linked_to_its_resumption_in_another_process(
     """
     for leg in "start", "resume":
         assert run_script(tmp_path, script, tmp_path / "checkpoints.db", leg).stderr == ""
-    resumed = store.latest(home)
+    resumed = latest(home)
     paused = store.find_paused(home, resumed)
     assert [(paused.status, paused.resumed), (resumed.status, resumed.resumed)] == [
         ("paused", False),

@@ -88,7 +88,7 @@ def status(
     as_json: AsJson = False,
     once: Annotated[bool, typer.Option("--once", help="Print it once, in place of the live view.")] = False,
 ) -> None:
-    """Show each endpoint's load, queues and refusals, over all processes."""
+    """Show each endpoint's load, queues and refusals."""
     from stepwise.cli.status import status_command
 
     status_command(as_json, once)

@@ -12,8 +12,8 @@ from typing import Any
 
 from stepwise import settings
 from stepwise.cli.loading import load_input
-from stepwise.cli.outcomes import differences
 from stepwise.errors import StepwiseError
+from stepwise.graph.outcomes import differences
 from stepwise.report.text import console, counted, duration, say
 
 MAX_SHOWN = 10

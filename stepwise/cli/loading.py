@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stepwise.errors import StepwiseError
-
-if TYPE_CHECKING:
-    pass
 
 MAX_INPUT_BYTES = 50_000_000
 MAX_INPUT_DEPTH = 100

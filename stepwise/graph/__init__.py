@@ -1,1 +1,1 @@
-"""The wrapper: the only code that knows LangGraph's internals."""
+"""The wrapper: all that knows how LangGraph runs a graph."""

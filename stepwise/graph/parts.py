@@ -180,22 +180,10 @@ def _read_twice(r: RunReader, *arguments: Any) -> Part:
 
 
 def _read(
-    r: RunReader,
-    unused: set[Hashable],
-    setting: Any,
-    values: dict[str, Any],
-    mapper: Any,
-    run: Any,
-    digest: Any,
+    r: RunReader, unused: set[Hashable], setting: Any, values: dict[str, Any], mapper: Any, run: Any, digest: Any
 ) -> Part:
     heap, found, reads = r.heap, Findings(), set[Any]()
-    calls, obstacles, waits, blocks, effects = (
-        len(r.calls),
-        len(r.obstacles),
-        len(r.waits),
-        r.blocks,
-        r.effects,
-    )
+    calls, obstacles, waits, blocks, effects = len(r.calls), len(r.obstacles), len(r.waits), r.blocks, r.effects
     start, outer, busy = heap.snapshot(), heap.born, r.busy
     heap.born = {}
     r.peeked.clear()
@@ -221,17 +209,7 @@ def _read(
     try:
         with r.using(found=found, unused=unused, home=None, context=dict(r.context), **fresh):
             result = r.end_of(whole)
-        settle, found.peeks = Settle(heap), bool(r.peeked)
-        result = result if isinstance(result, Raised) else settle.visit(result, 0)
-        handed_on: list[Any] = [o for o in settle.seen.values() if type(o) is list and id(o) not in heap.born and o]
-        handed_on += [o for o in settle.seen.values() if isinstance(o, BaseMessage) and id(vars(o)) not in heap.born]
-        found.uses_ids |= bool(handed_on) or found.stores or found.nested
-        changed = [
-            at
-            for at, now in heap.overlay.items()
-            if at not in heap.born and now is not start.overlay.get(at) and heap.watched.get(at) is not r.peeked
-        ]
-        stores = [(heap.objects[at], _settled(settle, heap.overlay[at])) for at in changed]
+        result, stores = _settle(r, found, result, start)
     except BaseException:
         for call in found.unread:
             call.held = Obstacle("budget", "the step was not read far enough to see this reply used")
@@ -244,19 +222,35 @@ def _read(
     found.guessable |= found.nested and r.wants_guesses
     after = r.hold, r.busy, r.blocks - blocks, r.effects - effects, found.guessable
     return Part(
-        setting,
-        dict(values),
-        reads,
-        own_reads,
-        found,
-        result,
-        r.calls[calls:],
-        r.obstacles[obstacles:],
-        r.waits[waits:],
-        stores,
-        (busy, r.running is not None),
-        after,
+        setting=setting,
+        values=dict(values),
+        reads=reads,
+        own_reads=own_reads,
+        found=found,
+        result=result,
+        calls=r.calls[calls:],
+        obstacles=r.obstacles[obstacles:],
+        waits=r.waits[waits:],
+        stores=stores,
+        before=(busy, r.running is not None),
+        after=after,
     )
+
+
+def _settle(r: RunReader, found: Findings, result: Any, start: Any) -> tuple[Any, list[tuple[Any, Any]]]:
+    """A part's result, and what it has stored into older objects since `start`."""
+    heap = r.heap
+    settle, found.peeks = Settle(heap), bool(r.peeked)
+    result = result if isinstance(result, Raised) else settle.visit(result, 0)
+    handed_on: list[Any] = [o for o in settle.seen.values() if type(o) is list and id(o) not in heap.born and o]
+    handed_on += [o for o in settle.seen.values() if isinstance(o, BaseMessage) and id(vars(o)) not in heap.born]
+    found.uses_ids |= bool(handed_on) or found.stores or found.nested
+    changed = [
+        at
+        for at, now in heap.overlay.items()
+        if at not in heap.born and now is not start.overlay.get(at) and heap.watched.get(at) is not r.peeked
+    ]
+    return result, [(heap.objects[at], _settled(settle, heap.overlay[at])) for at in changed]
 
 
 def _settled(settle: Settle, content: Any) -> Any:

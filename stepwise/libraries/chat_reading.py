@@ -23,6 +23,7 @@ from stepwise.scout.concrete import rebuilt
 from stepwise.scout.kinds import builds_plainly, lookup, name_of, only_validates, overrides, unknown_of
 from stepwise.scout.reader import Reader
 from stepwise.scout.values import Builtin, Lazy, Needs, NotUnderstood, Pending, Raised, Unknown
+from stepwise.trace.outline import CHARS_PER_TOKEN
 
 _BASE = "langchain_core.language_models.chat_models.BaseChatModel"
 _CLASSES = {
@@ -118,7 +119,7 @@ def _complete(r: Reader, request: Request, model: Any, messages: Any, stop: Any,
     except Unkeyable as problem:
         r.effect("unlisted", f"{type(model).__name__} holds {problem}, which must not run early")
         return
-    request.tokens = sum(len(str(message.content)) for message in messages) // 4
+    request.tokens = sum(len(str(message.content)) for message in messages) // CHARS_PER_TOKEN
     if any("response_metadata" in str(message.content) for message in messages):
         request.declined = "varies", "the prompt holds the repr of a message, and so its id", "Use message.content."
     elif model.rate_limiter:

@@ -19,6 +19,7 @@ from stepwise.scout.reader import Reader
 from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, Unknown
 from stepwise.trace import outline
 from stepwise.trace.model import Span
+from stepwise.trace.outline import CHARS_PER_TOKEN
 
 _RESOURCES = {
     "openai": {
@@ -115,7 +116,7 @@ def _foresee(is_async: bool, r: Reader, method: Any, args: list[Any], kwargs: di
             own = copy.deepcopy(given)
             return partial(method, resource, **own) if _key(resource, method, own, tenant) == request.key else None
 
-        request.prepare, request.tokens = prepare, len(str(given.get("messages") or "")) // 4
+        request.prepare, request.tokens = prepare, len(str(given.get("messages") or "")) // CHARS_PER_TOKEN
         return r.foresee(request, needs, _pending)
 
     return Awaitable(read) if is_async else read()

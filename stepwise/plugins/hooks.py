@@ -1,4 +1,4 @@
-"""The hooks, and the records that cross them. All of it is public, through `stepwise.extend`."""
+"""The hooks, and the records that cross them. The records are public, through `stepwise.extend`."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from stepwise.calls.relay import Response
 from stepwise.pooling.batches import Result
-from stepwise.serving.bodies import STREAM, Fixed, Json, encode, event, refusal
+from stepwise.serving.bodies import DONE, STREAM, Fixed, Json, encode, event, refusal
 from stepwise.serving.dispatch import Destination
 from stepwise.serving.formats import MALFORMED
 
@@ -33,7 +33,7 @@ def _stream(destination: Destination, answer: Json) -> bytes:
     match destination.target.form:
         case "chat":
             usage = (destination.body.get("stream_options") or {}).get("include_usage")
-            return b"".join(map(event, _chat(answer, usage=bool(usage)))) + b"data: [DONE]\n\n"
+            return b"".join(map(event, _chat(answer, usage=bool(usage)))) + DONE
         case "responses":
             return b"".join(event(each | {"sequence_number": n}) for n, each in enumerate(_responses(answer)))
     return b"".join(map(event, _messages(answer)))

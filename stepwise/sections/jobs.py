@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import NoDecode
 
-from stepwise.sections.base import Section
+from stepwise.sections.base import Section, split_names
 
 
 class JobSettings(Section):
@@ -18,10 +18,7 @@ class JobSettings(Section):
     job_concurrency: int = Field(32, ge=1, le=1000)
     job_attempts: int = Field(3, ge=1, le=20)
 
-    @field_validator("job_graphs", mode="before")
-    @classmethod
-    def _split_graphs(cls, value: Any) -> Any:
-        return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+    _split_graphs = field_validator("job_graphs", mode="before")(split_names)
 
     @field_validator("queue_url")
     @classmethod

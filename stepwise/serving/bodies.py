@@ -10,6 +10,7 @@ from stepwise.calls.relay import Body, Response
 
 Json = dict[str, Any]
 STREAM = "text/event-stream"
+DONE = b"data: [DONE]\n\n"  # ends a stream in the chat format
 
 
 class Fixed:
@@ -86,10 +87,14 @@ def encode(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
+def unnamed_event(value: Json) -> bytes:
+    return b"data: " + encode(value) + b"\n\n"
+
+
 def event(value: Json) -> bytes:
     """A server-sent event, named for its type if it has one."""
     name = f"event: {value['type']}\n" if "type" in value else ""
-    return name.encode() + b"data: " + encode(value) + b"\n\n"
+    return name.encode() + unnamed_event(value)
 
 
 def error_body(message: str, kind: str = "api_error") -> Json:

@@ -186,12 +186,6 @@ def find(home: Path, prefix: str | None = None) -> Loaded:
     return match
 
 
-def latest(home: Path) -> Trace:
-    """The run that was stored last, this process's queued runs included."""
-    writer.flush(5.0)
-    return find(home).trace
-
-
 def find_paused(home: Path, trace: Trace) -> Trace | None:
     """The paused run that this one resumes, if it is still stored."""
     return paused_before(trace, runs(home, mentioning=trace.thread or ""))

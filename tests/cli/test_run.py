@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from stepwise.trace import store
+from tests.support.stored import latest
 
 SCRIPTS = {
     "surroundings": "import __main__, sys\nprint(__main__.sys.argv, sys.path[0], __name__, __file__)",
@@ -32,7 +32,7 @@ def test_the_graphs_that_a_script_compiles_are_traced(command, tmp_path, home):
         "print(builder.compile().invoke({}))"
     )
     assert command("run", "app.py").stdout == "{'n': 1}\n"
-    assert [span.name for span in store.latest(home).spans] == ["one"]
+    assert [span.name for span in latest(home).spans] == ["one"]
 
 
 def test_a_missing_script_is_one_clear_error(command):

@@ -17,7 +17,9 @@ from langchain_core.tools import BaseTool
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, ConfigDict, PlainSerializer
 
-from stepwise.scout import Unknown, evaluate, knowledge
+from stepwise.scout import knowledge
+from stepwise.scout.values import Unknown
+from tests.support.evaluating import evaluate
 from tests.support.harness import each
 from tests.support.modules import load
 from tests.support.steps import CLIENT, ask, llm, row, say, search, write

@@ -9,7 +9,8 @@ import os
 
 import pytest
 
-from stepwise.scout import Unknown, evaluate
+from stepwise.scout.values import Unknown
+from tests.support.evaluating import evaluate
 from tests.support.modules import load
 from tests.support.random_functions import module_source
 

@@ -26,7 +26,8 @@ import pytest
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
 from pydantic_settings import BaseSettings
 
-from stepwise.scout import Unknown, evaluate
+from stepwise.scout.values import Unknown
+from tests.support.evaluating import evaluate
 from tests.support.harness import each
 
 T = TypeVar("T")

@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from stepwise.settings import load
 from stepwise.trace import otel, store
 from stepwise.trace.recorder import Recorder
+from tests.support.stored import latest
 
 
 @pytest.fixture
@@ -100,4 +101,4 @@ def test_a_processor_that_raises_costs_only_the_export(provider, home):
     run.leave(run.enter(step))
     run.close(step)
     run.finish("ok", None)
-    assert store.latest(home) == run.trace
+    assert latest(home) == run.trace

@@ -8,6 +8,7 @@ from stepwise.errors import StepwiseError
 from stepwise.settings import load
 from stepwise.trace import store
 from tests.plan.traces import Run, chain, diamond
+from tests.support.stored import latest
 
 RECORD = """
 import multiprocessing
@@ -29,7 +30,7 @@ def save(*traces, **options):
 def test_a_run_reads_back_equal_from_a_private_folder(home):
     trace = diamond().trace
     save(trace, home=home / "new")
-    assert store.latest(home / "new") == trace
+    assert latest(home / "new") == trace
     assert {path.stat().st_mode & 0o777 for path in home.rglob("*")} == {0o700, 0o600}
 
 
@@ -65,7 +66,7 @@ def test_an_unusable_home_warns_once_and_recovers(home, caplog):
     assert caplog.text.count("cannot be stored") == 1
     blocked.unlink()
     save(Run(id="later").trace, home=blocked)
-    assert store.latest(blocked).id == "later"
+    assert latest(blocked).id == "later"
 
 
 def test_a_corrupt_file_is_skipped_with_a_warning(home):

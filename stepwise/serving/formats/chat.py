@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from stepwise.serving.bodies import Json, encode
+from stepwise.serving.bodies import DONE, Json, unnamed_event
 from stepwise.serving.formats.events import End, Reason, Text, ToolCall, Writer
 
 _REASONS: dict[str, Reason] = {
@@ -47,7 +47,7 @@ class ChatReader:
 
 class ChatWriter(Writer):
     def frame(self, payload: Json) -> bytes:
-        return b"data: " + (encode(payload) if payload else b"[DONE]") + b"\n\n"
+        return unnamed_event(payload) if payload else DONE
 
     def begin(self) -> Iterable[Json]:
         return [self._chunk({"role": "assistant", "content": ""})]

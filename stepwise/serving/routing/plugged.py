@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from stepwise import plugins
 from stepwise.calls.relay import Response
 from stepwise.sections.routes import Endpoint
-from stepwise.serving.bodies import STREAM, Fixed, Json, encode, error_body, refusal
+from stepwise.serving.bodies import DONE, STREAM, Fixed, Json, encode, error_body, refusal, unnamed_event
 
 
 async def ask(kind: plugins.EndpointKind, endpoint: Endpoint, body: Json) -> Response:
@@ -42,12 +41,12 @@ class _Chunks:
             return b""
         try:
             chunk, self._first = self._first or await anext(self._rest), None
-            text = json.dumps(chunk)
+            data = unnamed_event(chunk)
         except StopAsyncIteration:
-            self._open, text = False, "[DONE]"
+            self._open, data = False, DONE
         except Exception as error:
-            self._open, text = False, json.dumps(error_body(f"stepwise: {_complaint(error)}"))
-        return f"data: {text}\n\n".encode()
+            self._open, data = False, unnamed_event(error_body(f"stepwise: {_complaint(error)}"))
+        return data
 
     async def close(self) -> None:
         self._open = False

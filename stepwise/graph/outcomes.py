@@ -25,8 +25,12 @@ _GENERATED = re.compile(
 _UNSTABLE_FIELDS = {"id", "tool_call_id", "response_metadata", "usage_metadata"}
 
 
-def comparable(value: Any, depth: int = 0) -> Any:
+def comparable(value: Any) -> Any:
     """A value as JSON, without generated ids."""
+    return _reduced(value, 0)
+
+
+def _reduced(value: Any, depth: int) -> Any:
     if depth > MAX_DEPTH:
         return "<too deep>"
     if isinstance(value, enum.Enum):
@@ -38,9 +42,9 @@ def comparable(value: Any, depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         return _mapping(value, depth)
     if isinstance(value, list | tuple):
-        return [comparable(item, depth + 1) for item in value]
+        return [_reduced(item, depth + 1) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted((comparable(item, depth + 1) for item in value), key=json.dumps)
+        return sorted((_reduced(item, depth + 1) for item in value), key=json.dumps)
     if (fields := _fields(value)) is not None:
         return {"class": type(value).__name__} | _mapping(fields, depth)
     return comparable(repr(value))
@@ -51,7 +55,7 @@ def _mapping(mapping: Mapping[Any, Any], depth: int) -> dict[str, Any]:
     for position, (key, item) in enumerate(mapping.items()):
         if key != "id" or mapping.get("type") != "tool_call":
             name = comparable(key if isinstance(key, str) else repr(key))
-            result[f"{name}#{position}" if name in result else name] = comparable(item, depth + 1)
+            result[f"{name}#{position}" if name in result else name] = _reduced(item, depth + 1)
     return result
 
 

@@ -1,0 +1,21 @@
+"""The scout on one function, outside any run."""
+
+from stepwise.scout import calling
+from stepwise.scout.concrete import Settle
+from stepwise.scout.reader import Reader
+from stepwise.scout.values import OverBudget, Raised, Unknown
+
+
+def evaluate(function, *args):
+    """What `function(*args)` would give, without running it. Raises what it would raise."""
+    reader = Reader()
+    try:
+        result = calling.call(reader, function, list(args), {})
+        reader.heap.born.update(dict.fromkeys(reader.heap.overlay, 0))
+        return Unknown() if reader.hold.effect else Settle(reader.heap).visit(result, 0)
+    except Raised as raised:
+        if reader.hold.effect or reader.found.forked or not isinstance(raised.error, BaseException):
+            return Unknown()
+        raise raised.error from None
+    except OverBudget:
+        return Unknown()
