@@ -29,6 +29,7 @@ async def get_tools(
     The servers in `trust` are believed when they say that a tool only reads. Those in `keep_open` serve all calls
     from one session, which closes after `idle_s` without a call, or with its event loop.
     """
+    from stepwise_mcp.connections import chooses_credentials, has_hooks
     from stepwise_mcp.tools import load
 
     for option, names in (("trust", trust), ("keep_open", keep_open)):
@@ -39,10 +40,18 @@ async def get_tools(
             raise stepwise.StepwiseError(f"{option} names {unknown[0]!r}, but the client's servers are: {known}.")
     if not idle_s > 0:
         raise stepwise.StepwiseError(f"idle_s={idle_s!r} is not a positive number of seconds.")
-    if trust and (client.tool_interceptors or any(vars(client.callbacks).values())):
-        logging.getLogger("stepwise").warning(
-            "stepwise: This MCP client has interceptors or callbacks, which must not run early, so its tools stay "
-            "side effects. If they may, name the tools in wrap(graph, read_only=[...])."
+    log, hooked = logging.getLogger("stepwise"), client.tool_interceptors or any(vars(client.callbacks).values())
+    if doubted := [name for name in trust if hooked or has_hooks(client.connections[name])]:
+        log.warning(
+            "stepwise: Calls to %s run interceptors or callbacks, or an auth or httpx_client_factory of yours. Those "
+            "must not run early, so the tools stay side effects. If they may, name the tools in "
+            "wrap(graph, read_only=[...]).",
+            ", ".join(doubted),
         )
-        trust = ()
-    return await load(client, trust, keep_open, idle_s)
+    if unkept := [name for name in keep_open if chooses_credentials(client.connections[name])]:
+        log.warning(
+            "stepwise: Each call to %s gets a session of its own, since your auth or httpx_client_factory may choose "
+            "credentials by caller. To keep one open, give fixed credentials in the connection's headers.",
+            ", ".join(unkept),
+        )
+    return await load(client, set(trust) - set(doubted), keep_open, idle_s)

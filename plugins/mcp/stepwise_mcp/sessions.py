@@ -9,12 +9,15 @@ from __future__ import annotations
 import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from langchain_mcp_adapters.callbacks import CallbackContext
 from langchain_mcp_adapters.client import MultiServerMCPClient
 from langchain_mcp_adapters.interceptors import MCPToolCallRequest, MCPToolCallResult
 from mcp import ClientSession, McpError
 from mcp.types import CONNECTION_CLOSED, ErrorData
+
+from stepwise_mcp.connections import chooses_credentials, snapshot
 
 
 class KeptSessions:
@@ -27,10 +30,14 @@ class KeptSessions:
     async def __call__(
         self, request: MCPToolCallRequest, handler: Callable[[MCPToolCallRequest], Awaitable[MCPToolCallResult]]
     ) -> MCPToolCallResult:
-        if request.headers:  # they may be one user's credentials, and a session's headers are fixed
+        connection = self._client.connections[request.server_name]
+        # Either may be one user's credentials, and a session's are fixed.
+        if request.headers or chooses_credentials(connection):
             return await handler(request)
         place = asyncio.get_running_loop(), request.server_name
         kept = self._open.get(place)
+        if kept and kept.connection != connection:
+            kept.retire()
         if kept is None or not kept.usable:
             kept = self._open[place] = _Kept(self._client, request.server_name, self._idle_s)
             kept.task.add_done_callback(lambda _: self._open.get(place) is kept and self._open.pop(place))
@@ -42,6 +49,7 @@ class KeptSessions:
 class _Kept:
     def __init__(self, client: MultiServerMCPClient, server: str, idle_s: float) -> None:
         self._loop, self._idle_s = asyncio.get_running_loop(), idle_s
+        self.connection: Any = snapshot(client.connections[server])
         self._session: asyncio.Future[ClientSession] = self._loop.create_future()
         self._closing = asyncio.Event()
         self._calls, self._retired = 0, False
@@ -51,7 +59,9 @@ class _Kept:
         self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def _hold(self, client: MultiServerMCPClient, server: str) -> None:
-        async with client.session(server) as session:
+        # The app may change the client's connection again before this task starts.
+        fixed = MultiServerMCPClient({server: self.connection}, callbacks=client.callbacks)
+        async with fixed.session(server) as session:
             self._session.set_result(session)
             await self._closing.wait()
 
@@ -85,8 +95,16 @@ class _Kept:
             if not self._calls:
                 self._timer = self._loop.call_later(0 if self._retired else self._idle_s, self._close)
 
+    def retire(self) -> None:
+        """It takes no more calls, and closes once those in flight have ended."""
+        self._retired = True
+        if not self._calls:
+            self._close()
+
     def _close(self) -> None:
         self._retired = True
         self._closing.set()
+        if self._timer:
+            self._timer.cancel()
         if not self._session.done():  # it never opened
             self.task.cancel()

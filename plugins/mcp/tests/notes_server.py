@@ -1,4 +1,4 @@
-"""A real MCP server, on stdio. Its reads and writes go to the stand-in, which logs them."""
+"""A real MCP server, on stdio or on the port given. Its reads and writes go to the stand-in, which logs them."""
 
 import json
 import os
@@ -42,4 +42,12 @@ async def pid(context: Context, then: str = "") -> int:
     return os.getpid()
 
 
-app.run()
+@app.tool(annotations=READS)
+def whoami(context: Context) -> str:
+    """The credentials that the call came with."""
+    return context.request_context.request.headers.get("authorization", "nobody")
+
+
+if sys.argv[2:]:
+    app.settings.port = int(sys.argv[2])
+app.run("streamable-http" if sys.argv[2:] else "stdio")

@@ -1,11 +1,16 @@
-"""langchain-mcp-adapters, against a real server on stdio."""
+"""langchain-mcp-adapters, against a real server on stdio and over HTTP."""
 
 import asyncio
 import os
 import signal
+import socket
+import subprocess
 import sys
+import time
+from contextvars import ContextVar
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 from langchain.agents import create_agent
@@ -143,6 +148,83 @@ def test_the_clients_own_hooks_still_run_and_so_withdraw_the_trust(caplog):
     compare("ainvoke", row(say("a"), using(tools["search"], "b", query="b")), apart="a b")
     headers["authorization"] = "one user's"
     assert on_loop(pid_of(tools)) != kept
+
+
+@pytest.fixture(scope="module")
+def remote():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with subprocess.Popen([sys.executable, *SERVER["args"], str(port)]) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if not probe.connect_ex(("127.0.0.1", port)):
+                        break
+                time.sleep(0.05)
+            yield {"transport": "streamable_http", "url": f"http://127.0.0.1:{port}/mcp"}
+        finally:
+            process.kill()
+
+
+async def whoami(tools):
+    return (await tools["whoami"].ainvoke({}))[0]["text"]
+
+
+def test_a_kept_session_follows_the_connections_credentials(remote):
+    headers = {"authorization": "ann"}
+    tools = load(MultiServerMCPClient({"notes": remote | {"headers": headers}}), keep_open=["notes"])
+
+    async def use():
+        first, kept = await whoami(tools), asyncio.all_tasks() - {asyncio.current_task()}
+        headers["authorization"] = "bob"
+        second = await whoami(tools)
+        await asyncio.wait_for(asyncio.wait(kept), 20)  # the first session closes
+        return first, second
+
+    assert asyncio.run(use()) == ("ann", "bob")
+
+
+user = ContextVar("user", default="the service")
+
+
+class AsUser(httpx.Auth):
+    def auth_flow(self, request):
+        request.headers["authorization"] = user.get()
+        yield request
+
+
+def as_user(headers=None, timeout=None, auth=None):
+    return httpx.AsyncClient(headers={"authorization": user.get()}, timeout=timeout)
+
+
+@pytest.mark.parametrize("code", [{"auth": AsUser()}, {"httpx_client_factory": as_user}], ids=["auth", "factory"])
+def test_credentials_that_the_users_code_chooses_are_each_callers_own(remote, code, caplog):
+    tools = load(MultiServerMCPClient({"notes": remote | code}), trust=["notes"], keep_open=["notes"])
+
+    async def step(state):
+        heard = []
+        for name in ("ann", "bob"):
+            user.set(name)
+            heard.append(await whoami(tools))
+        return {"a": heard}
+
+    assert compare("ainvoke", row(step)).results[-1]["a"] == ["ann", "bob"]
+    assert "a session of its own" in caplog.text
+
+
+def test_fixed_credentials_keep_the_session_and_the_trust(remote, caplog):
+    connection = remote | {"auth": httpx.BasicAuth("ann", "secret")}
+    tools = load(MultiServerMCPClient({"notes": connection}), trust=["notes"], keep_open=["notes"])
+    compare("ainvoke", row(say("a"), using(tools["search"], "b", query="b")), together="a b")
+    assert "stepwise:" not in caplog.text
+
+
+def test_a_sessions_own_callback_withdraws_the_trust():
+    async def on_log(message): ...
+
+    connection = SERVER | {"session_kwargs": {"logging_callback": on_log}}
+    tools = load(MultiServerMCPClient({"notes": connection}), trust=["notes"], keep_open=["notes"])
+    compare("ainvoke", row(say("a"), using(tools["search"], "b", query="b")), apart="a b")
 
 
 @pytest.mark.parametrize(
