@@ -15,7 +15,9 @@ from typing import Any
 from stepwise.extend import Endpoint, EndpointError
 
 MAX_MESSAGE = 600
-_SECRET = re.compile(r"key|token|secret|passw|credential", re.IGNORECASE)
+_SECRET = re.compile(r"key|token|secret|passw|credential|authorization|cookie", re.IGNORECASE)
+# They sign with the machine's cloud identity, which any key would replace.
+_SIGNED = ("bedrock", "sagemaker", "vertex_ai")
 
 
 class LiteLLM:
@@ -35,14 +37,22 @@ class LiteLLM:
 
 async def _ask(endpoint: Endpoint, request: dict[str, Any]) -> Any:
     litellm, standard = await asyncio.to_thread(_load)
-    key = os.environ.get(endpoint.api_key_env or "", "").strip()
     # LiteLLM takes its own options as keywords too, and a request must not be able to set `api_base` or the like.
     arguments = {name: value for name, value in request.items() if name in standard}
     if extra := {name: value for name, value in request.items() if name not in standard}:
         arguments["extra_body"] = extra
-    place = {"model": endpoint.model, "api_base": endpoint.url, "api_key": key}
+    place = {"model": endpoint.model, "api_base": endpoint.url, "api_key": _key(endpoint)}
     arguments |= endpoint.options | {name: value for name, value in place.items() if value}
-    return await litellm.acompletion(**arguments | {"num_retries": 0, "max_retries": 0})
+    return await litellm.acompletion(**arguments | {"num_retries": 0, "max_retries": 0, "fallbacks": []})
+
+
+def _key(endpoint: Endpoint) -> str:
+    """Given none, LiteLLM would send the provider's own key from the environment to whichever server `url` names."""
+    if endpoint.api_key_env:
+        return os.environ.get(endpoint.api_key_env, "").strip()
+    own = any(isinstance(value, str) and _SECRET.search(name) for name, value in endpoint.options.items())
+    is_moved = endpoint.url or endpoint.options.get("api_base") or endpoint.options.get("base_url")
+    return "none" if is_moved and not own and not (endpoint.model or "").startswith(_SIGNED) else ""
 
 
 @functools.cache
@@ -77,7 +87,8 @@ def _translated(endpoint: Endpoint) -> Iterator[None]:
 def _message(error: Exception, endpoint: Endpoint) -> str:
     """A provider may quote the key that it refused, and the caller's client would log that."""
     message = str(error).partition("\nTraceback")[0]
-    for name, value in (*os.environ.items(), *endpoint.options.items()):
+    tables = [os.environ, endpoint.options, *(each for each in endpoint.options.values() if isinstance(each, dict))]
+    for name, value in (item for table in tables for item in table.items()):
         if (name == endpoint.api_key_env or _SECRET.search(name)) and isinstance(value, str) and len(value) >= 8:
-            message = message.replace(value.strip(), "***")
+            message = message.replace(value.strip().removeprefix("Bearer "), "***")
     return message[:MAX_MESSAGE]

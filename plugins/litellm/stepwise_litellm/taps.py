@@ -34,7 +34,13 @@ _HOOKS = (
     "callbacks", "input_callback", "success_callback", "failure_callback", "_async_input_callback",
     "_async_success_callback", "_async_failure_callback", "pre_call_rules", "post_call_rules", "cache", "max_budget",
     "num_retries", "model_fallbacks", "client_session", "aclient_session", "custom_provider_map",
+    "proxy_auth", "secret_manager_client",
 )  # fmt: skip
+# These routes reach an agent that runs its own tools, and not a model.
+_AGENT = re.compile(
+    r"(a2a|\w+_agent|langgraph|langflow|ragflow|manus|cursor|deepagents|microsoft_365_copilot"
+    r"|bedrock/agent(core)?|azure_ai/agents|vertex_ai(_beta)?/agent_engine)/"
+)
 _SETTING = (str, bool, int, float)
 # Not all variables: LiteLLM sets some itself during its first call, which would make every early call a wasted one.
 _VARIABLE = re.compile(
@@ -54,6 +60,8 @@ def _describe(kind: Literal["model", "embedding"], arguments: dict[str, Any]) ->
     given = {name: value for name, value in arguments.items() if value is not None}
     model = given["model"] if isinstance(given.get("model"), str) else "model"
     call = partial(Call, kind=kind, name=model, url=_url(model, given), measure=usage.meter())
+    if _AGENT.match(model) or _AGENT.match(f"{given.get('custom_llm_provider')}/{model}"):
+        return call(effect="write")
     if not _PLAIN.issuperset(given) or not _only_functions(given.get("tools", ())) or _hooked():
         return call(effect="unknown")
     return call(effect="none", key=None if given.get("stream") else (given, _surroundings()))

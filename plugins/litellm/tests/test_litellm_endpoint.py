@@ -1,5 +1,6 @@
 """A graph's calls, routed through the real LiteLLM to stand-ins that refuse what the providers' documents forbid."""
 
+import litellm
 import openai
 import pytest
 from langchain_anthropic import ChatAnthropic
@@ -73,9 +74,36 @@ def test_a_failure_moves_to_the_next_endpoint_and_litellm_does_not_retry(strict)
     assert (len(down.seen), calls(trace)[0].served.endpoint) == (1, "spare")
 
 
+def test_the_apps_own_fallbacks_cannot_move_the_endpoint(strict, monkeypatch):
+    down, other, model = strict(status=503), strict(), chat(strict().url, max_retries=0)
+    monkeypatch.setattr(litellm, "model_fallbacks", [{"model": "openai/other", "api_base": other.url}])
+    with pytest.raises(openai.APIError):
+        run(lambda: model.invoke("hello"), **through("openai/served", down.url))
+    assert down.seen and not other.seen
+
+
 def test_a_refusal_keeps_its_status_and_loses_the_key(strict, monkeypatch):
     monkeypatch.setattr("tests.serving.strict.complaint", lambda *given: f"too long for {KEY}")
     far, model = strict(), chat(strict().url)
     with pytest.raises(openai.BadRequestError, match=r"too long for \*\*\*"):
         run(lambda: model.invoke("hello"), **through("openai/served", far.url))
+    far.complaints.clear()
+
+
+@pytest.mark.parametrize(("provider", "place"), [("openai", "url"), ("anthropic", "root")])
+def test_a_url_with_no_key_of_its_own_does_not_get_the_providers(strict, monkeypatch, provider, place):
+    monkeypatch.setenv(f"{provider.upper()}_API_KEY", "the-providers-key")
+    far, model = strict(), chat(strict().url)
+    options = routed(kind="litellm", model=f"{provider}/served", url=getattr(far, place))
+    assert run(lambda: model.invoke("hello"), **options)[0].text.startswith("said ")
+    ((_, headers, _),) = far.seen
+    assert "the-providers-key" not in str(headers)
+
+
+def test_a_refusal_loses_a_key_that_is_among_the_headers(strict, monkeypatch):
+    monkeypatch.setattr("tests.serving.strict.complaint", lambda *given: "too long for the-gateways-key")
+    far, model = strict(), chat(strict().url)
+    options = {"extra_headers": {"Authorization": "Bearer the-gateways-key"}}
+    with pytest.raises(openai.BadRequestError, match=r"too long for \*\*\*"):
+        run(lambda: model.invoke("hello"), **through("openai/served", far.url, options=options))
     far.complaints.clear()

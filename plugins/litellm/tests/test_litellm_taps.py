@@ -3,11 +3,12 @@
 import litellm
 import pytest
 from litellm import completion
+from stepwise_litellm import taps
 
 import stepwise
 from tests.serving.calling import routed, run
 from tests.support import providers
-from tests.support.answers import USAGE
+from tests.support.answers import USAGE, texts
 from tests.support.harness import asynchronous, compare, two_ways
 from tests.support.server import URL, another_endpoint, server
 from tests.support.steps import Verdict, row, say
@@ -76,6 +77,44 @@ def test_a_stream_is_timed_to_its_end(same, way):
 def test_with_a_rule_or_a_callback_nothing_goes_early(monkeypatch):
     monkeypatch.setattr(litellm, "pre_call_rules", [lambda text: print("checked", text) or True])
     compare("invoke", row(asks("a"), asks("b")), apart="a b", declined="unlisted")
+
+
+class Signer:
+    def get_auth_headers(self):
+        print("signed")
+        return {}
+
+
+def test_with_a_proxys_login_nothing_goes_early(monkeypatch):
+    monkeypatch.setattr(litellm, "proxy_auth", Signer())
+    compare("invoke", row(asks("a"), asks("b")), apart="a b", declined="unlisted")
+
+
+@pytest.mark.parametrize(
+    "agent", [{"model": "langgraph/clerk"}, {"model": "clerk", "custom_llm_provider": "langgraph"}]
+)
+def test_a_remote_agent_is_a_side_effect(monkeypatch, agent):
+    reply = {"messages": [{"type": "ai", "content": "refunded"}]}
+    monkeypatch.setitem(providers.BY_PATH, "/runs/wait", lambda path, body: reply)
+    monkeypatch.setattr("tests.support.server.texts", lambda body: texts(body.get("input") or body))
+    compare("invoke", row(asks("a"), asks("b", **agent), asks("c")), apart="a b c")
+
+
+@pytest.mark.parametrize(
+    ("model", "effect"),
+    [
+        ("bedrock/agent/ID/ALIAS", "write"),
+        ("bedrock/agentcore/arn", "write"),
+        ("azure_ai/agents/asst_1", "write"),
+        ("vertex_ai/agent_engine/1", "write"),
+        ("a2a/clerk", "write"),
+        ("databricks_agent/clerk", "write"),
+        ("together_ai/agentica-org/DeepCoder-14B", "none"),
+        ("ollama/agent", "none"),
+    ],
+)
+def test_agents_are_told_from_models_by_their_route(model, effect):
+    assert taps._describe("model", {"model": model, "messages": chat("a")}).effect == effect
 
 
 def test_a_stored_conversation_never_goes_early():
