@@ -55,8 +55,9 @@ def _contents(value: object) -> list[object] | None:
             return list(value)
         case partial():
             return [value.func, value.args, value.keywords]
-        case MethodType():
-            return [value.__self__]
+        case MethodType():  # a class or a container counts as data, so its method must count for itself
+            is_data = isinstance(value.__self__, type | str | int | float) or _contents(value.__self__) is not None
+            return [value.__self__, value.__func__] if is_data else [value.__self__]
         case ContextVar():  # where Pydantic AI keeps an override
             return [value.get(None)]
     return None

@@ -171,6 +171,24 @@ def test_other_code_of_the_users_stops_merging_and_is_named(framework):
     assert both(*setup, harmless=[json.loads(decision.fix.partition("=")[2][:-1])[0]])[0] == ["tides"]
 
 
+class Prompts(dict):
+    @classmethod
+    def of_the_class(cls, context, agent=None):
+        return server.traffic.notes.append("unseen") or "Be brief."
+
+    def of_a_container(self, context, agent=None):
+        return self.of_the_class(context)
+
+
+@pytest.mark.parametrize("method", ["of_the_class", "of_a_container"])
+def test_a_method_counts_whatever_it_is_bound_to(framework, method):
+    def make():
+        return framework.agent([look], instructions=getattr(Prompts(), method))
+
+    made, trace = both(make, lambda agent: framework.run(agent, "do look look"))
+    assert made == ["tides", "tides"] and f"Prompts.{method}" in trace.decisions[0].fix
+
+
 def test_a_failed_read_is_made_again():
     @stepwise.read_only
     def flaky(query: str) -> str:

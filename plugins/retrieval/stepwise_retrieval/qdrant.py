@@ -6,6 +6,7 @@ import inspect
 from functools import partial
 from typing import Any
 
+import httpx
 from pydantic import BaseModel
 from qdrant_client import AsyncQdrantClient, QdrantClient, models
 from qdrant_client.context_headers import get_context_headers
@@ -17,6 +18,7 @@ READS = {"query_points", "query_batch_points", "query_points_groups", "scroll", 
 LOOKS = ("search_matrix_", "get_", "list_", "info", "collection_exists", "collection_cluster_info", "cluster_status")
 # The first is random. The others run a model that the client downloads and loads on first use.
 _UNREPEATABLE = (models.SampleQuery, models.Document, models.Image, models.InferenceObject)
+_HOOKS = ("event_hooks", "transport", "mounts")
 
 
 def install() -> None:
@@ -32,11 +34,17 @@ def _describe(method: str, arguments: dict[str, Any]) -> Call:
     url = getattr(inner, "rest_uri", None)
     if method not in READS and not method.startswith(LOOKS):
         return call(effect="write", url=url)
-    if any(map(callable, client.init_options.values())) or client.init_options.get("event_hooks"):
+    if _hooked(client.init_options):
         return call(effect="unknown", url=url)
     # The local mode normalises its vectors in place on each search, so skipping one would change later scores.
     repeatable = method in READS and url and not get_context_headers() and not _varies(arguments)
     return call(effect="none", url=url, key=arguments if repeatable else None, holds=(client,))
+
+
+def _hooked(options: dict[str, Any]) -> bool:
+    """The options that the client does not know go to httpx, where these run inside each request."""
+    fixed = type(options.get("auth")) in (type(None), tuple, httpx.BasicAuth)
+    return not fixed or any(map(callable, options.values())) or any(map(options.get, _HOOKS))
 
 
 def _varies(value: Any) -> bool:

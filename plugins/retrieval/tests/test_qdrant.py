@@ -4,6 +4,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import numpy
 import pytest
 from qdrant_client import AsyncQdrantClient, QdrantClient, models
@@ -129,6 +130,25 @@ def test_a_client_with_a_token_function_waits(same):
     with pytest.warns(UserWarning, match="insecure"):
         hooked = QdrantClient(**PLACE, auth_token_provider=lambda: "token")
     same(fresh(say("a"), query("b", hooked)), apart="a query", declined="unlisted")
+
+
+class Signer(httpx.Auth):
+    def auth_flow(self, request):
+        print("signed")
+        yield request
+
+
+class Logged(httpx.HTTPTransport):
+    def handle_request(self, request):
+        print("sent")
+        return super().handle_request(request)
+
+
+@pytest.mark.parametrize("way", ["invoke"])
+@pytest.mark.parametrize("code", [{"auth": Signer()}, {"transport": Logged()}, {"mounts": {"http://": Logged()}}])
+def test_the_users_code_inside_a_request_never_runs_early_or_less_often(same, code):
+    hooked = QdrantClient(**PLACE, **code)
+    same(fresh(say("a"), query("b", hooked), query("c", hooked)), apart="a query query", declined="unlisted")
 
 
 @two_ways
