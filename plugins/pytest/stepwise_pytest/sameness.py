@@ -53,6 +53,8 @@ def _finish(coroutine: Coroutine[Any, Any, Any]) -> Any:
 
 async def _compare(stream: Stream, graph: Any, given: Any, config: Any, resume: Any, options: dict[str, Any]) -> Any:
     __tracebackhide__ = True
+    if not isinstance(resume, list | tuple):  # a text or a dict would be taken apart
+        raise TypeError("resume takes a list, with one answer for each interrupt. Write resume=[answer].")
 
     async def watch(**chosen: Any) -> _Seen:
         seen = _Seen()

@@ -108,6 +108,14 @@ def test_a_tool_budget_counts_each_call_that_was_made():
         graph.invoke(GIVEN)
 
 
+@pytest.mark.parametrize("answer", ["yes", {"approved": True}])
+def test_one_answer_is_not_taken_for_a_list_of_them(answer):
+    graph = row(lambda state: {"a": interrupt("sure?")}).compile(checkpointer=InMemorySaver())
+    with pytest.raises(TypeError, match=r"resume=\[answer\]"):
+        assert_same(graph, GIVEN, resume=answer)
+    assert assert_same(graph, GIVEN, resume=[answer])["a"] == answer
+
+
 def test_a_budget_cannot_pass_by_seeing_nothing():
     with pytest.raises(AssertionError, match="No wrapped run"), budget(steps=1):
         row(say("a")).compile().invoke(GIVEN)
