@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from stepwise.plugins import Finding
+from stepwise.report.figures import UNNAMED, identity
 from stepwise.report.headline import INFERRED
 from stepwise.report.text import counted, duration, listed, money, nearby, say
 from stepwise.trace.model import Trace
@@ -25,6 +26,8 @@ def saving(finding: Finding) -> str:
 def render(out: Console, traces: Sequence[Trace], findings: Sequence[Finding]) -> None:
     graphs = dict.fromkeys(trace.graph for trace in traces)
     say(out, f"{listed(graphs)}  {counted(len(traces), 'run')}  {counted(len(findings), 'finding')}", style="bold")
+    if (unnamed := len({identity(trace) for trace in traces if trace.graph == UNNAMED})) > 1:
+        say(out, f"{unnamed} different graphs are called {UNNAMED}. Name each with compile(name=...).")
     hows = Counter[str](span.how for trace in traces for span in trace.spans)
     done = {
         f"started {counted(hows['early'], 'call')} early": "early",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from stepwise import settings
@@ -150,10 +150,16 @@ def summarise(
         resumes=_resumes(paused, trace) if paused else None,
         critical_path=_legs(steps, times.critical_path),
         steps=steps,
-        decisions=trace.decisions,
+        decisions=_decisions(trace),
         warnings=[*warnings, *tree.warnings],
         findings=list(findings),
     )
+
+
+def _decisions(trace: Trace) -> list[Decision]:
+    """A run that speculates already is not told to."""
+    taken = "stepwise.wrap(graph, speculate=True)" if trace.speculate else ""
+    return [replace(each, fix=None) if each.fix == taken else each for each in trace.decisions]
 
 
 def _wasted(study: Study) -> Wasted:

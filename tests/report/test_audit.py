@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 from langgraph.func import entrypoint, task
+from rich.console import Console
 
 import stepwise
 from stepwise import plugins
+from stepwise.report import advice
 from stepwise.report.audit import audit
 from stepwise.trace import recorder
 from stepwise.trace.model import Needs
@@ -14,7 +16,7 @@ from stepwise.trace.served import Served
 from tests.plan.traces import Run, after
 from tests.report import planted
 from tests.support.server import server
-from tests.support.steps import ask
+from tests.support.steps import ask, row, say
 
 SLOW = {"linger": "a b c"}
 
@@ -79,6 +81,18 @@ def test_a_planted_fault_is_found_and_nothing_else(codes, make, how):
 @pytest.mark.parametrize("mode", ["on", "observe"])
 def test_a_clean_graph_has_no_finding(mode):
     assert audit(recorded(planted.clean, 21, {"lag_s": None}, mode=mode)) == []
+
+
+def test_graphs_that_share_the_default_name_are_pointed_out():
+    def said(traces):
+        out = Console(record=True, width=200)
+        advice.render(out, traces, audit(traces))
+        return out.export_text()
+
+    first, second = recorded(planted.clean, 2, scope={}), recorded(lambda: row(say("z")))
+    assert "2 different graphs are called LangGraph" in said(first + second)
+    assert "different graphs" not in said(first)
+    assert '[budgets."LangGraph"]  # any unnamed graph' in said(first)
 
 
 def test_what_stepwise_already_overlaps_or_merges_is_not_listed():

@@ -2,6 +2,7 @@ import json
 
 from stepwise.report.steps import OUTSIDE, Tokens
 from stepwise.report.summary import summarise
+from stepwise.trace.model import Decision
 from tests.plan.traces import Run, after, diamond, observed
 
 
@@ -16,6 +17,14 @@ def test_the_json_has_the_documented_shape():
     assert [(leg["name"], leg["ms"]) for leg in report["critical_path"]] == [("right", 300), ("join", 100)]
     fields = ("name", "model_ms", "network_ms", "tool_ms", "queue_ms", "self_ms")
     assert [report["steps"][1][field] for field in fields] == ["right", 270, 30, 0, 0, 0]
+
+
+def test_a_run_that_speculates_is_not_told_to():
+    trace, fixes = diamond().trace, ["stepwise.wrap(graph, speculate=True)", "another"]
+    trace.decisions = [Decision("undecided", False, "left", "a branch", fix=fix) for fix in fixes]
+    assert [decision.fix for decision in summarise(trace).decisions] == fixes
+    trace.speculate = True
+    assert [decision.fix for decision in summarise(trace).decisions] == [None, "another"]
 
 
 def test_observe_mode_reports_what_each_mode_would_save():

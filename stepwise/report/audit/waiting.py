@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from stepwise.plan.phases import was_sent
 from stepwise.plugins import Finding
 from stepwise.report.audit.case import Case, Seen, grouped, steps_of
-from stepwise.report.figures import percentile
+from stepwise.report.figures import UNNAMED, percentile
 from stepwise.report.study import Study
 from stepwise.report.text import counted, duration
 
@@ -112,11 +112,13 @@ def no_budget(case: Case) -> Iterator[Finding]:
     if longest < MIN_PIPELINE or runs[-1].trace.within_ms or case.settings.budget_of(case.graph).max_latency:
         return
     slow_ms = percentile(sorted(study.tree.root.got for study in runs), 95)
+    shared = "  # any unnamed graph: use compile(name=...)" if case.graph == UNNAMED else ""
+    limit_s = math.ceil(slow_ms * 1.25 / 100 + 1e-9) / 10
     yield Finding(
         code="no-budget",
         message=f"A pipeline of {counted(longest, 'model call')} has no latency budget.",
         evidence=f"No deadline or budget is set, so nothing would notice it slowing. Its p95 is {duration(slow_ms)}.",
         fix="Add this to stepwise.toml, and run `stepwise check` in CI:\n"
-        f'[budgets.{json.dumps(case.graph)}]\nmax_latency = "{math.ceil(slow_ms * 1.25 / 100 + 1e-9) / 10:g}s"',
+        f'[budgets.{json.dumps(case.graph)}]{shared}\nmax_latency = "{limit_s:g}s"',
         site=next(filter(None, runs[-1].trace.drawn.values()), None),
     )
