@@ -20,6 +20,7 @@ from stepwise.scout.findings import Findings, Hold, Obstacle, Site
 from stepwise.scout.heap import Heap, Snapshot, same
 from stepwise.scout.values import NOTHING, Needs, Raised, Unknown
 
+OF_A_BRANCH, OF_A_LOOP = "a branch here is not decided yet", "the laps of a loop here are not known yet"
 MAX_LAPS_TO_SETTLE = 5
 
 
@@ -74,13 +75,12 @@ class Branching(ABC):
         """The answers that decide whether the real run gets here."""
         return NOTHING.union(*(doubt.needs for doubt in self.doubts))
 
-    def doubt(self, why: Unknown) -> Obstacle:
-        reason = "a branch here is not decided yet"
+    def doubt(self, why: Unknown, reason: str = OF_A_BRANCH) -> Obstacle:
         return Obstacle("undecided", reason, self.step, self.site, "stepwise.wrap(graph, speculate=True)", why.needs)
 
-    def fork(self, why: Unknown, sides: Sequence[Callable[[], Any]]) -> Any:
+    def fork(self, why: Unknown, sides: Sequence[Callable[[], Any]], reason: str = OF_A_BRANCH) -> Any:
         """Read every side, of which the real run takes one."""
-        doubt, start = self.doubt(why), self.heap.snapshot()
+        doubt, start = self.doubt(why, reason), self.heap.snapshot()
         ends: list[tuple[Any, Snapshot]] = []
         with self.doubting(doubt):
             for side in sides:
@@ -169,7 +169,7 @@ class Branching(ABC):
         try:
             for _ in range(MAX_LAPS_TO_SETTLE):
                 before = self.heap.snapshot()
-                self.fork(why, [lambda: None, lap])
+                self.fork(why, [lambda: None, lap], OF_A_LOOP)
                 changed = [(at, now) for at, now in self.heap.overlay.items() if now is not before.overlay.get(at)]
                 if all(at in self.gathering or self._settled(at, now, before) for at, now in changed):
                     return

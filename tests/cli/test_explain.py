@@ -70,3 +70,10 @@ def test_it_makes_up_the_keys_that_a_prompt_template_takes_from_the_state(comman
     templated = APP.replace('llm.invoke(state["question"])', '(Prompt.from_template("{question}") | llm).invoke(state)')
     text = explained(command, tmp_path, f"from langchain_core.prompts import ChatPromptTemplate as Prompt\n{templated}")
     assert "5 calls in a row become 2" in text
+
+
+def test_a_loop_over_a_coming_answer_is_named_as_a_loop(command, tmp_path):
+    source = APP.replace('state["items"]', 'state["a"].splitlines()')
+    decisions = json.loads(explained(command, tmp_path, source, "--json"))["decisions"]
+    undecided = [(each["step"], each["reason"]) for each in decisions if each["code"] == "undecided"]
+    assert undecided == [("each", "the laps of a loop here are not known yet")]

@@ -15,7 +15,9 @@ MODES = ["values", "updates", "custom"]
 Stream = Callable[[Any, Any, Any], AsyncIterator[Any]]
 
 
-def assert_same(graph: Any, input: Any, config: Any = None, *, resume: Sequence[Any] = (), **options: Any) -> Any:
+def assert_same(
+    graph: Any, input: Any, config: Any = None, *, context: Any = None, resume: Sequence[Any] = (), **options: Any
+) -> Any:
     """Fail unless the graph does the same plain and wrapped, and give its last state.
 
     `graph` is compiled, or a function that makes it afresh for each run. `resume` answers its interrupts in turn.
@@ -24,20 +26,20 @@ def assert_same(graph: Any, input: Any, config: Any = None, *, resume: Sequence[
     __tracebackhide__ = True
 
     async def stream(graph: Any, given: Any, config: Any) -> AsyncIterator[Any]:
-        for event in graph.stream(given, config, stream_mode=MODES, subgraphs=True):
+        for event in graph.stream(given, config, context=context, stream_mode=MODES, subgraphs=True):
             yield event
 
     return _finish(_compare(stream, graph, input, config, resume, options))
 
 
 async def assert_same_async(
-    graph: Any, input: Any, config: Any = None, *, resume: Sequence[Any] = (), **options: Any
+    graph: Any, input: Any, config: Any = None, *, context: Any = None, resume: Sequence[Any] = (), **options: Any
 ) -> Any:
     """`assert_same`, through `astream`."""
     __tracebackhide__ = True
 
     def stream(graph: Any, given: Any, config: Any) -> Any:
-        return graph.astream(given, config, stream_mode=MODES, subgraphs=True)
+        return graph.astream(given, config, context=context, stream_mode=MODES, subgraphs=True)
 
     return await _compare(stream, graph, input, config, resume, options)
 

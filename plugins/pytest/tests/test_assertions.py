@@ -44,6 +44,15 @@ def test_a_graph_that_behaves_the_same_passes(prepare):
     assert assert_same(graph, GIVEN) == on_loop(assert_same_async(graph, GIVEN)) == expected
 
 
+def test_the_context_reaches_the_steps():
+    def greet(state, runtime):
+        return {"a": runtime.context["user"]}
+
+    graph, context = row(greet).compile(), {"user": "ada"}
+    assert assert_same(graph, GIVEN, context=context)["a"] == "ada"
+    assert on_loop(assert_same_async(graph, GIVEN, context=context))["a"] == "ada"
+
+
 def test_interrupts_are_answered_and_the_users_checkpointer_is_left_alone():
     saver = InMemorySaver()
     graph = row(say("a"), lambda state: {"b": interrupt("sure?")}).compile(checkpointer=saver)
