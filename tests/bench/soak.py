@@ -32,7 +32,7 @@ RECOVERY_S = 2  # after a restart, a server may still be loading, or be left alo
 SETTLE_S = 10
 HUNG_S = 180
 MOST_BLOCKS = 0.02  # of growth. Bounded caches are still filling in a short soak
-MOST_MB = 20  # the C allocator keeps the most that each thread's arena ever needed
+MOST_RESIDENT = 0.03
 
 
 class Soak:
@@ -126,22 +126,15 @@ def figures(soak, held, log):
     yield "runs: anything else", len(callers.wrong), "0", not callers.wrong
     for use, count in soak.used.items():
         yield f"calls: {use}", count, "some", count > 0
-    more_mb, more_blocks = last.resident_mb - halfway.resident_mb, last.blocks / halfway.blocks - 1
-    yield "resident size, over the second half", f"{more_mb:+.0f} MB", f"under {MOST_MB} MB", more_mb < MOST_MB
-    yield (
-        "live blocks, over the second half",
-        f"{more_blocks:+.1%}",
-        f"under {MOST_BLOCKS:.0%}",
-        more_blocks < MOST_BLOCKS,
-    )
+    more_size, more_blocks = last.resident_mb / halfway.resident_mb - 1, last.blocks / halfway.blocks - 1
+    for name, more, most in (("resident size", more_size, MOST_RESIDENT), ("live blocks", more_blocks, MOST_BLOCKS)):
+        yield f"{name}, over the second half", f"{more:+.1%}", f"under {most:.0%}", more < most
     yield "tasks left", dict(last.tasks) or 0, "0", not last.tasks
     for kind in ("threads", "files"):  # those of the stores last as long as the process
         left = getattr(last, kind) - getattr(first, kind)
         yield f"{kind} left", dict(left) or 0, "0", not left
     yield "sockets left", last.sockets, "0", not last.sockets
-    collected = sum(count for (_, line), count in log.lines.items() if "unclosed transport" in line)
-    yield "sockets that the collector closed", collected, "none set", True  # they are not left open
-    stray = sum(count for (logger, _), count in log.lines.items() if logger != "stepwise") - collected
+    stray = sum(count for (logger, _), count in log.lines.items() if logger != "stepwise")
     yield "errors that reached no caller", stray, "0", not stray
 
 

@@ -63,7 +63,10 @@ def settings_for(urls):
         endpoints["llama"] = {"kind": "llama.cpp", "url": f"{urls['llama']}/v1", "local": True}
     return {
         "endpoints": endpoints,
-        "routes": [{"models": ["routed"], "interactive": ["near", "far"], "background": ["bulk"]}],
+        "routes": [
+            {"models": ["routed"], "interactive": ["near", "far"], "background": ["bulk"]},
+            {"models": ["distant"], "interactive": ["far"]},
+        ],
         "pools": {
             "near_real_time": {"window": "100ms"},
             "background": {"window": "300ms", "poll": "200ms", "batch_needs": "1s"},
@@ -79,7 +82,8 @@ def settings_for(urls):
 
 def workloads(urls):
     client = {"base_url": f"{urls['origin']}/v1", "api_key": "the-key", "max_retries": 0, "timeout": 600}
-    direct, routed = (ChatOpenAI(model=name, stream_usage=True, **client) for name in ("direct", "routed"))
+    names = "direct", "routed", "distant"
+    direct, routed, distant = (ChatOpenAI(model=name, stream_usage=True, **client) for name in names)
     # llama-server may close a connection just as it is reused, so this client keeps the SDK's retries.
     nearby = {"base_url": f"{urls.get('llama')}/v1", "max_retries": 2}
     local = ChatOpenAI(model="local", max_tokens=1, stream_usage=True, **client | nearby)
@@ -141,6 +145,7 @@ def workloads(urls):
         "paused": Workload(row(look, pause, conclude(direct), checkpointer=InMemorySaver()), {"origin"}),
         "failing": Workload(row(say(direct, "draft"), refuse, say(direct, "never")), {"origin"}),
         "routed": Workload(row(*three), {"near", "far"}),
+        "translated": Workload(row(say(distant, "translate")), {"far"}),
         "routed async": Workload(row(debate, recall), {"near", "far"}, async_only=True),
         "gathered": Workload(row(embed, *three), {"origin", "near", "far"}, "near_real_time"),
         "batched": Workload(row(*three), {"bulk"}, "background"),

@@ -35,6 +35,7 @@ def kept_alive(pool):
 def measure():
     linecache.clearcache()  # printing a traceback fills it
     gc.collect()
+    psutil.heap_trim()  # the C allocator keeps freed pages, more or fewer from one round to the next
     process, me = psutil.Process(), asyncio.current_task()
     tasks = [one for one in gc.get_objects() if type(one) is asyncio.Task and not one.done() and one is not me]
     pooled = {socket.fileno() for one in gc.get_objects() for socket in kept_alive(one)}
