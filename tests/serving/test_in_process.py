@@ -93,6 +93,14 @@ def test_bad_input(model, gguf, tmp_path):
             run(lambda: model.invoke(prompt), **options)  # noqa: B023
 
 
+@needs_binding
+def test_a_prompt_that_fits_is_not_refused_on_an_estimate(model, gguf):
+    prompt = text(0, 1500)
+    assert len(prompt) / 4 > 2048
+    answer, _ = run(lambda: model.invoke(prompt), **local(gguf()))
+    assert 1500 < answer.usage_metadata["input_tokens"] < 2048
+
+
 def test_a_free_choice_of_tools_is_refused_by_name(model):
     with pytest.raises(openai.BadRequestError, match="a free choice of tools"):
         run(lambda: model.bind_tools([Capital]).invoke("Hello"), **local("model.gguf"))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from stepwise.sections.routes import IN_PROCESS
 from stepwise.serving.bodies import Json
 from stepwise.serving.exchange import TOO_LONG_FIX
 from stepwise.serving.formats import MALFORMED
@@ -52,7 +53,7 @@ class Option:
             counted = await self._count() if station.is_llama and call.prompt_tokens > COUNT_FROM * context else None
             tokens = counted or call.prompt_tokens
             self.cramped = tokens + (call.answer_limit or USUAL_ANSWER_TOKENS) > context
-            if tokens >= context:
+            if tokens >= context and station.endpoint.kind != IN_PROCESS:  # which counts exactly, and refuses
                 fix = TOO_LONG_FIX.removesuffix(".") if station.is_llama else "Shorten the prompt"
                 size = f"{tokens:,}" if counted else f"about {tokens:,}"
                 raise self.unfit(f"a prompt of {size} tokens, which exceeds its context of {context:,}", fix)
