@@ -3,6 +3,7 @@
     uv run python -m tests.bench.soak [DURATION]     # 20m by default
 
 Prints each figure beside its target, and exits 1 on a miss. Model providers are stand-ins on loopback.
+Every soak checks the memory in use. One of 4,000 runs or more also checks the resident size.
 """
 
 import asyncio
@@ -32,7 +33,8 @@ RECOVERY_S = 2  # after a restart, a server may still be loading, or be left alo
 SETTLE_S = 10
 HUNG_S = 180
 MOST_BLOCKS = 0.02  # of growth. Bounded caches are still filling in a short soak
-MOST_RESIDENT = 0.03
+MOST_BYTES = 0.03
+WARM_RUNS = 2000  # until then the allocators are still spreading to their peak, whatever is in use
 
 
 class Soak:
@@ -102,7 +104,8 @@ class Soak:
         for number in range(ROUNDS):
             held.append(await self.then_at_rest(self.round(duration_s / ROUNDS), duration_s))
             ran, now = self.callers.outcomes.total(), held[-1]
-            print(f"round {number + 1}: {ran:,} runs, {now.resident_mb:.0f} MB, {now.blocks:,} blocks", flush=True)
+            sizes = f"{now.resident_mb:.0f} MB resident, {now.heap_mb:.1f} MB of heap, {now.blocks:,} blocks"
+            print(f"round {number + 1}: {ran:,} runs, {sizes}", flush=True)
         await asyncio.sleep(RECOVERY_S)
         return [*held, await self.then_at_rest(self.callers.one_of_each())]
 
@@ -126,8 +129,11 @@ def figures(soak, held, log):
     yield "runs: anything else", len(callers.wrong), "0", not callers.wrong
     for use, count in soak.used.items():
         yield f"calls: {use}", count, "some", count > 0
-    more_size, more_blocks = last.resident_mb / halfway.resident_mb - 1, last.blocks / halfway.blocks - 1
-    for name, more, most in (("resident size", more_size, MOST_RESIDENT), ("live blocks", more_blocks, MOST_BLOCKS)):
+    sizes = [("live blocks", "blocks", MOST_BLOCKS), ("heap in use", "heap_mb", MOST_BYTES)]
+    if callers.outcomes.total() / 2 >= WARM_RUNS:
+        sizes.append(("resident size", "resident_mb", MOST_BYTES))
+    for name, size, most in sizes:
+        more = getattr(last, size) / getattr(halfway, size) - 1
         yield f"{name}, over the second half", f"{more:+.1%}", f"under {most:.0%}", more < most
     yield "tasks left", dict(last.tasks) or 0, "0", not last.tasks
     for kind in ("threads", "files"):  # those of the stores last as long as the process

@@ -17,6 +17,7 @@ import urllib3
 class Holdings(NamedTuple):
     resident_mb: float
     blocks: int  # of Python's allocator, which unlike the resident size falls when objects are freed
+    heap_mb: float  # in use in the C allocator, which has the larger objects and those of libraries
     threads: Counter
     tasks: Counter
     sockets: int  # less those that wait in an HTTP client's pool for its next request
@@ -39,9 +40,11 @@ def measure():
     process, me = psutil.Process(), asyncio.current_task()
     tasks = [one for one in gc.get_objects() if type(one) is asyncio.Task and not one.done() and one is not me]
     pooled = {socket.fileno() for one in gc.get_objects() for socket in kept_alive(one)}
+    heap = psutil.heap_info()
     return Holdings(
         process.memory_info().rss / 1e6,
         sys.getallocatedblocks(),
+        (heap.heap_used + heap.mmap_used) / 1e6,
         Counter(re.sub(r"[-_ ]?\d+", "", thread.name) for thread in threading.enumerate()),
         Counter(task.get_coro().__qualname__ for task in tasks),
         sum(each.fd not in pooled for each in process.net_connections()),
