@@ -56,10 +56,11 @@ def caller(options=None, url=NOWHERE, calls=1):
     return call
 
 
-def router_caller(url, slots, prioritised):
+def router_caller(url, prioritised):
+    """It is not told the slots: past `max_parallel_requests` it refuses calls, and does not queue them."""
     import litellm
 
-    model = {"model": "openai/gpt-test", "api_base": url, "api_key": "key", "max_parallel_requests": slots}
+    model = {"model": "openai/gpt-test", "api_base": url, "api_key": "key"}
     router = litellm.Router([{"model_name": "gpt-test", "litellm_params": model}], timeout=120)
 
     async def call(latency="interactive"):
@@ -98,7 +99,7 @@ async def behind_jobs(name, person, job, jobs=60, gap_s=0.75):
 async def priority():
     with closing(Remote(slots=2, service_s=SERVICE_S)) as near:
         peers = {"no router": caller(url=near.url)}
-        peers |= {"LiteLLM": router_caller(near.url, 2, prioritised=True)} if LITELLM else {}
+        peers |= {"LiteLLM": router_caller(near.url, prioritised=True)} if LITELLM else {}
         for name, call in peers.items():
             report("  worst", await behind_jobs(name, call, lambda call=call: call("background")))
         call = caller(fleet(near=(near, {"slots": 2})))
@@ -190,7 +191,7 @@ async def cpu(calls=100):
             "routed, slots shared": caller(fleet(near=(near, {"slots": 8}), far=far), calls=calls),
         }
         if LITELLM:
-            once = router_caller(near.url, None, prioritised=False)
+            once = router_caller(near.url, prioritised=False)
 
             async def routed_by_litellm():
                 for _ in range(calls):
