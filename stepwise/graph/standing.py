@@ -21,6 +21,7 @@ from stepwise.calls.table import Entry
 from stepwise.graph.level import Level
 from stepwise.graph.run import Run
 from stepwise.graph.step import Step
+from stepwise.scout.source import parsed
 
 
 def lineage(here: Here) -> list[Step]:
@@ -90,7 +91,7 @@ def _catches_everything(step: Step) -> bool:
 def _guarded_lines(file: str) -> list[tuple[int, int]]:
     """The `try` bodies that run code of their own for a `BaseException`."""
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        tree = parsed("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return []
     tries = (node for node in ast.walk(tree) if isinstance(node, ast.Try | ast.TryStar))

@@ -11,6 +11,7 @@ from typing import Any
 
 from stepwise.scout import expressions
 from stepwise.scout.reader import Reader
+from stepwise.scout.source import parsed
 from stepwise.scout.values import Closure, NotUnderstood, Pending
 
 MAX_KEPT = 256
@@ -46,7 +47,7 @@ def _compiled(node: ast.FunctionDef | ast.AsyncFunctionDef) -> Any:
     for parameter in ast.walk(bare.args):
         if isinstance(parameter, ast.arg):
             parameter.annotation = None
-    bare.body = [*bare.body[: ast.get_docstring(node) is not None], *ast.parse("raise NotImplementedError").body]
+    bare.body = [*bare.body[: ast.get_docstring(node) is not None], *parsed("raise NotImplementedError").body]
     namespace: dict[str, Any] = {"__name__": "<outline>"}
     exec(compile(ast.Module([bare], []), "<outline>", "exec"), namespace)
     return namespace[node.name]

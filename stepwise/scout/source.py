@@ -13,7 +13,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
@@ -21,6 +21,7 @@ from typing import Any
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 MAX_SOURCE_LINES = 30_000
 MAX_FUNCTIONS = 8192
+PARSE_TRIES = 5
 _nodes: dict[int, tuple[Function | None, CodeType]] = {}
 # Packages that an app is built on. A finding inside one is reported at the app's line that called it.
 FRAMEWORKS = (
@@ -113,12 +114,20 @@ def _compiled(body: tuple[ast.stmt, ...], file: str, flags: int) -> tuple[CodeTy
 def _parse(text: str) -> ast.Module | None:
     try:
         if "\\" not in text:
-            return ast.parse(text)
+            return parsed(text)
         with warnings.catch_warnings():  # Python warned of any bad escape when it loaded the file
             warnings.simplefilter("ignore")
-            return ast.parse(text)
+            return parsed(text)
     except (SyntaxError, ValueError):
         return None
+
+
+def parsed(text: str) -> ast.Module:
+    """Python 3.11 counts a tree's depth for all threads at once, so a parse fails if another comes in between."""
+    for _ in range(PARSE_TRIES - 1):
+        with suppress(SystemError):
+            return ast.parse(text)
+    return ast.parse(text)
 
 
 def _imports(tree: ast.Module) -> list[ast.stmt]:
