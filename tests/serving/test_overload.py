@@ -52,6 +52,12 @@ def test_background_work_takes_the_first_endpoint_that_meets_its_deadline(full, 
     assert patient.result()[0] == ["near"]
 
 
+def test_a_call_leaves_a_stalled_queue_in_time_for_another_endpoint(full, desk):
+    options = full.fill({"interactive": ["near"], "background": ["near", "far"]}, far=desk("far"))
+    answers, trace = ask(options, "hopeful", latency="background", within="5s")
+    assert answers == ["far"] and "slower than forecast" in decided(trace, "route.retried")[0].reason
+
+
 def test_classes_go_in_order_and_tenants_take_turns(full, crowd):
     options = full.fill()
     jobs = [crowd.queue(options, "later", latency="background"), crowd.queue(options, "soon", latency="near_real_time")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,6 +57,19 @@ def choose(call: Call, listed: Sequence[Offer], patience_s: float) -> tuple[Offe
         return chosen, "no other endpoint could take the call"
     others = (f"{offer.option.station.name} {_state(offer)}" for offer in listed if offer is not chosen)
     return chosen, f"{why} ({_state(chosen)}; {', '.join(others)})"
+
+
+def leave_after_s(call: Call, chosen: Offer, listed: Sequence[Offer]) -> float:
+    """How long the call may queue while another endpoint could still meet its deadline, as a forecast can be wrong."""
+    others = [offer.total_s for offer in listed if offer is not chosen and _handicap(offer) <= _handicap(chosen)]
+    spare_s = call.deadline - time.time() - min(others, default=math.inf)
+    return max(spare_s, chosen.wait_s) if spare_s > 0 else math.inf
+
+
+def free_elsewhere(left: Option, listed: list[Offer]) -> list[Offer]:
+    return [
+        offer for offer in listed if offer.option is not left and not offer.wait_s and offer.option.station.health.up
+    ]
 
 
 def _handicap(offer: Offer) -> tuple[bool, int, bool]:

@@ -16,7 +16,7 @@ from stepwise.sections.routes import Route
 from stepwise.serving import targets
 from stepwise.serving.routing.attempt import Attempt
 from stepwise.serving.routing.call import Call, Inside
-from stepwise.serving.routing.choice import Offer, choose, offers
+from stepwise.serving.routing.choice import Offer, choose, free_elsewhere, leave_after_s, offers
 from stepwise.serving.routing.fit import Option
 from stepwise.serving.routing.hedging import Trying, race
 from stepwise.serving.routing.ladder import Ladder
@@ -91,8 +91,12 @@ class Journey:
         call, began = self._call, time.time()
         await self._check(names)
         fault: Unserved | None = None
+        left: Option | None = None
+        may_leave = not (call.line.ahead or self._pin)  # a queue, and only once: it loses its place there
         while options := self._open(names):
             found = offers(call, options)
+            if left:
+                found, left = free_elsewhere(left, found) or found, None
             if patience_s is None:
                 patience_s = call.max_wait_s(min(offer.ticket.service_s for offer in found))
             left_s = max(0.0, patience_s - (0 if fault else time.time() - began))
@@ -100,9 +104,16 @@ class Journey:
             option, served = offer.option, offer.option.station.figures.served
             if refusal := option.station.refusal(call, offer.ticket, offer.wait_s, left_s):
                 raise fault if fault and fault.status == 429 else refusal
+            stay_s = min(left_s, leave_after_s(call, offer, found)) if may_leave else left_s
             try:
-                return await self._take(offer, why, left_s, found)
-            except (Busy, Late, Rejected):
+                return await self._take(offer, why, stay_s, found)
+            except Busy:
+                if stay_s == left_s:
+                    raise
+                left, may_leave = option, False
+                reason = f"The queue at endpoint {option.station.name!r} was slower than forecast."
+                call.line.decide("route.retried", True, reason)
+            except (Late, Rejected):
                 raise
             except Unfit as error:
                 self._rule_out(option, error)
