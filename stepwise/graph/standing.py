@@ -21,7 +21,7 @@ from stepwise.calls.table import Entry
 from stepwise.graph.level import Level
 from stepwise.graph.run import Run
 from stepwise.graph.step import Step
-from stepwise.scout.source import parsed
+from stepwise.scout.source import tree_of
 
 
 def lineage(here: Here) -> list[Step]:
@@ -90,9 +90,7 @@ def _catches_everything(step: Step) -> bool:
 @lru_cache(maxsize=256)
 def _guarded_lines(file: str) -> list[tuple[int, int]]:
     """The `try` bodies that run code of their own for a `BaseException`."""
-    try:
-        tree = parsed("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
+    if not (tree := tree_of("".join(linecache.getlines(file)))):
         return []
     tries = (node for node in ast.walk(tree) if isinstance(node, ast.Try | ast.TryStar))
     return [(node.lineno, node.end_lineno or 0) for node in tries if node.finalbody or any(map(_wide, node.handlers))]

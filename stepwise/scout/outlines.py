@@ -11,10 +11,10 @@ from typing import Any
 
 from stepwise.scout import expressions
 from stepwise.scout.reader import Reader
-from stepwise.scout.source import parsed
 from stepwise.scout.values import Closure, NotUnderstood, Pending
 
 MAX_KEPT = 256
+_NO_BODY = ast.parse("raise NotImplementedError").body
 _made: dict[tuple[ast.AST, str], Any] = {}
 
 
@@ -47,7 +47,7 @@ def _compiled(node: ast.FunctionDef | ast.AsyncFunctionDef) -> Any:
     for parameter in ast.walk(bare.args):
         if isinstance(parameter, ast.arg):
             parameter.annotation = None
-    bare.body = [*bare.body[: ast.get_docstring(node) is not None], *parsed("raise NotImplementedError").body]
+    bare.body = [*bare.body[: ast.get_docstring(node) is not None], *_NO_BODY]
     namespace: dict[str, Any] = {"__name__": "<outline>"}
     exec(compile(ast.Module([bare], []), "<outline>", "exec"), namespace)
     return namespace[node.name]

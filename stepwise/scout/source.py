@@ -89,7 +89,7 @@ def _excerpt(lines: list[str], line: int) -> list[str]:
 
 
 def _find(text: str, code: CodeType) -> Function | None:
-    tree = _parse(text)
+    tree = tree_of(text)
     line = code.co_firstlineno
     statement = next((s for s in (tree.body if tree else []) if first_line(s) <= line <= (s.end_lineno or 0)), None)
     if tree is None or statement is None:
@@ -111,18 +111,19 @@ def _compiled(body: tuple[ast.stmt, ...], file: str, flags: int) -> tuple[CodeTy
 
 
 @lru_cache(maxsize=64)
-def _parse(text: str) -> ast.Module | None:
+def tree_of(text: str) -> ast.Module | None:
+    """The caller must not change it."""
     try:
         if "\\" not in text:
-            return parsed(text)
+            return _parse(text)
         with warnings.catch_warnings():  # Python warned of any bad escape when it loaded the file
             warnings.simplefilter("ignore")
-            return parsed(text)
+            return _parse(text)
     except (SyntaxError, ValueError):
         return None
 
 
-def parsed(text: str) -> ast.Module:
+def _parse(text: str) -> ast.Module:
     """Python 3.11 counts a tree's depth for all threads at once, so a parse fails if another comes in between."""
     for _ in range(PARSE_TRIES - 1):
         with suppress(SystemError):
