@@ -7,7 +7,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.serving.calling import at_once, calls, chat, routed, run, text
+import stepwise
+from tests.serving.calling import at_once, calls, chat, decided, routed, run, text
 
 INSTALLED = importlib.util.find_spec("llama_cpp") is not None
 needs_binding = pytest.mark.skipif(not INSTALLED, reason="llama-cpp-python is not installed.")
@@ -99,6 +100,17 @@ def test_a_prompt_that_fits_is_not_refused_on_an_estimate(model, gguf):
     assert len(prompt) / 4 > 2048
     answer, _ = run(lambda: model.invoke(prompt), **local(gguf()))
     assert 1500 < answer.usage_metadata["input_tokens"] < 2048
+
+
+@needs_binding
+def test_a_prompt_that_is_too_long_goes_to_the_next_endpoint(model, gguf, strict):
+    options, far = local(gguf()), strict()
+    options["endpoints"]["far"] = {"kind": "openai", "url": far.url}
+    options["routes"] = [{"models": ["*"], "interactive": ["near", "far"]}]
+    with stepwise.scope(latency="background"):  # which takes the first listed, however slow
+        _, trace = run(lambda: model.invoke(text(0, 3000)), **options)
+    assert calls(trace)[0].served.endpoint == "far"
+    assert [each.reason for each in decided(trace, "route.skipped")] == ["Endpoint 'near' answered 400."]
 
 
 def test_a_free_choice_of_tools_is_refused_by_name(model):

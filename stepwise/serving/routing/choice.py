@@ -25,6 +25,10 @@ class Offer:
     def total_s(self) -> float:
         return self.wait_s + self.ticket.service_s
 
+    @property
+    def free(self) -> bool:
+        return not self.wait_s and self.option.station.health.up
+
 
 def offers(call: Call, options: Sequence[Option]) -> list[Offer]:
     """An endpoint that is not measured is taken to be as fast as the first that is, and as far as the farthest."""
@@ -64,12 +68,6 @@ def leave_after_s(call: Call, chosen: Offer, listed: Sequence[Offer]) -> float:
     others = [offer.total_s for offer in listed if offer is not chosen and _handicap(offer) <= _handicap(chosen)]
     spare_s = call.deadline - time.time() - min(others, default=math.inf)
     return max(spare_s, chosen.wait_s) if spare_s > 0 else math.inf
-
-
-def free_elsewhere(left: Option, listed: list[Offer]) -> list[Offer]:
-    return [
-        offer for offer in listed if offer.option is not left and not offer.wait_s and offer.option.station.health.up
-    ]
 
 
 def _handicap(offer: Offer) -> tuple[bool, int, bool]:

@@ -16,7 +16,7 @@ from stepwise.sections.routes import Route
 from stepwise.serving import targets
 from stepwise.serving.routing.attempt import Attempt
 from stepwise.serving.routing.call import Call, Inside
-from stepwise.serving.routing.choice import Offer, choose, free_elsewhere, leave_after_s, offers
+from stepwise.serving.routing.choice import Offer, choose, leave_after_s, offers
 from stepwise.serving.routing.fit import Option
 from stepwise.serving.routing.hedging import Trying, race
 from stepwise.serving.routing.ladder import Ladder
@@ -91,12 +91,12 @@ class Journey:
         call, began = self._call, time.time()
         await self._check(names)
         fault: Unserved | None = None
-        left: Option | None = None
+        stalled: Option | None = None
         may_leave = not (call.line.ahead or self._pin)  # a queue, and only once: it loses its place there
         while options := self._open(names):
             found = offers(call, options)
-            if left:
-                found, left = free_elsewhere(left, found) or found, None
+            if stalled:
+                found, stalled = [offer for offer in found if offer.free and offer.option is not stalled] or found, None
             if patience_s is None:
                 patience_s = call.max_wait_s(min(offer.ticket.service_s for offer in found))
             left_s = max(0.0, patience_s - (0 if fault else time.time() - began))
@@ -110,7 +110,7 @@ class Journey:
             except Busy:
                 if stay_s == left_s:
                     raise
-                left, may_leave = option, False
+                stalled, may_leave = option, False
                 reason = f"The queue at endpoint {option.station.name!r} was slower than forecast."
                 call.line.decide("route.retried", True, reason)
             except (Late, Rejected):
@@ -177,7 +177,7 @@ class Journey:
         """It goes only where a place is free, and to another endpoint if one is as quick."""
         call = self._call
         options = self._open([offer.option.station.name for offer in found])
-        free = [offer for offer in offers(call, options) if not offer.wait_s and offer.option.station.health.up]
+        free = [offer for offer in offers(call, options) if offer.free]
         if not free or not slow.station.hedging.spend():
             return None
         offer, _ = choose(call, sorted(free, key=lambda offer: offer.option is slow), 0)
