@@ -9,10 +9,9 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 FOLDER = Path(__file__).parents[2] / ".cache" / "models"
 ALL_LAYERS = 30
 
@@ -27,18 +26,22 @@ def make(layers=ALL_LAYERS, first=0):
     if path.exists():
         return path
     FOLDER.mkdir(parents=True, exist_ok=True)
-    source = Path(snapshot_download(SOURCE, allow_patterns=FILES))
-    config = json.loads((source / "config.json").read_text())
+    config = json.loads(_fetched("config.json").read_text())
     draft = path.with_suffix(".draft")
     writer = gguf.GGUFWriter(draft, "llama")
     _add_shape(writer, config, layers)
-    _add_tokenizer(writer, source, config)
-    _add_tensors(writer, source, config, range(first, first + layers))
+    _add_tokenizer(writer, config)
+    _add_tensors(writer, config, range(first, first + layers))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return draft.replace(path)
+
+
+def _fetched(name):
+    """One file at a time, since a mirror of the hub may serve a model's files and not their listing."""
+    return Path(hf_hub_download(SOURCE, name))
 
 
 def _add_shape(writer, config, layers):
@@ -53,8 +56,8 @@ def _add_shape(writer, config, layers):
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
 
 
-def _add_tokenizer(writer, source, config):
-    tokenizer = json.loads((source / "tokenizer.json").read_text())
+def _add_tokenizer(writer, config):
+    tokenizer = json.loads(_fetched("tokenizer.json").read_text())
     vocabulary = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
     writer.add_tokenizer_model("gpt2")
@@ -65,13 +68,13 @@ def _add_tokenizer(writer, source, config):
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(json.loads((source / "tokenizer_config.json").read_text())["chat_template"])
+    writer.add_chat_template(json.loads(_fetched("tokenizer_config.json").read_text())["chat_template"])
 
 
-def _add_tensors(writer, source, config, kept):
+def _add_tensors(writer, config, kept):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, ALL_LAYERS)
     heads = {"attn_q": config["num_attention_heads"], "attn_k": config["num_key_value_heads"]}
-    for theirs, weights in _read_bf16(source / "model.safetensors"):
+    for theirs, weights in _read_bf16(_fetched("model.safetensors")):
         parts = names.get_name(theirs, try_suffixes=(".weight",)).split(".")
         if parts[0] == "blk":
             if int(parts[1]) not in kept:
