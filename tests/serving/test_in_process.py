@@ -103,14 +103,19 @@ def test_a_prompt_that_fits_is_not_refused_on_an_estimate(model, gguf):
 
 
 @needs_binding
-def test_a_prompt_that_is_too_long_goes_to_the_next_endpoint(model, gguf, strict):
+@pytest.mark.parametrize(
+    ("prompt", "skipped"),
+    [(text(0, 3000), []), ("7" * 3000, ["Endpoint 'near' answered 400."])],  # each digit is a token
+    ids=["by its estimate", "only when counted"],
+)
+def test_a_prompt_that_is_too_long_goes_to_the_next_endpoint(model, gguf, strict, prompt, skipped):
     options, far = local(gguf()), strict()
     options["endpoints"]["far"] = {"kind": "openai", "url": far.url}
     options["routes"] = [{"models": ["*"], "interactive": ["near", "far"]}]
     with stepwise.scope(latency="background"):  # which takes the first listed, however slow
-        _, trace = run(lambda: model.invoke(text(0, 3000)), **options)
+        _, trace = run(lambda: model.invoke(prompt), **options)
     assert calls(trace)[0].served.endpoint == "far"
-    assert [each.reason for each in decided(trace, "route.skipped")] == ["Endpoint 'near' answered 400."]
+    assert [each.reason for each in decided(trace, "route.skipped")] == skipped
 
 
 def test_a_free_choice_of_tools_is_refused_by_name(model):
