@@ -10,6 +10,7 @@ from langchain_openai import ChatOpenAI
 from langgraph.graph import START, StateGraph
 
 import stepwise
+from stepwise.calls.context import current
 from stepwise.trace.recorder import listen
 
 WORDS = "order refund policy parcel account invoice agent customer ticket reply delay credit store"
@@ -17,20 +18,24 @@ WORDS = "order refund policy parcel account invoice agent customer ticket reply 
 
 class Work(TypedDict, total=False):
     result: Any
+    run: str
 
 
 def run(work, **options):
     """What `work` returns when it is the one step of a wrapped graph, and the trace."""
     asynchronous = asyncio.iscoroutinefunction(work)
 
-    async def awaited(state):
-        return {"result": await work()}
+    def update(result):
+        return {"result": result, "run": current.get().step.run.recorder.trace.id}
 
-    builder = StateGraph(Work).add_node("work", awaited if asynchronous else lambda state: {"result": work()})
+    async def awaited(state):
+        return update(await work())
+
+    builder = StateGraph(Work).add_node("work", awaited if asynchronous else lambda state: update(work()))
     graph = stepwise.wrap(builder.add_edge(START, "work").compile(), **{"call_ahead": False} | options)
-    with listen() as traces:
+    with listen() as traces:  # which hears the runs of other threads too
         state = asyncio.run(graph.ainvoke({})) if asynchronous else graph.invoke({})
-    return state["result"], traces[-1]
+    return state["result"], next(trace for trace in traces if trace.id == state["run"])
 
 
 def at_once(function, items):

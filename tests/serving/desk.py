@@ -36,7 +36,7 @@ class Desk:
     tls: object = None
 
     def __post_init__(self):
-        self.arrived, self.dropped, self.bodies, self.checks = [], [], [], 0
+        self.arrived, self.hung, self.dropped, self.bodies, self.checks = [], [], [], [], 0
         self.busy = self.most_busy = self.connections = 0
         self._changed, self._random = threading.Condition(), random.Random(1)
         self._loop = asyncio.new_event_loop()
@@ -130,6 +130,7 @@ class Desk:
                 for count in range(self.tokens):
                     if count == self.hang_after:
                         send(b'data: {"half an ev')
+                        self._log(self.hung, prompt)
                         await asyncio.Future()
                     if streamed:
                         chunk({"content": f"{self.name} "})

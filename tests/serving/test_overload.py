@@ -87,8 +87,7 @@ def test_background_work_gives_way_when_the_room_is_full_and_is_sent_again_unsee
     near = desk("near", hang_after=1)
     options, model = fleet(near=(near, {"slots": 1})), chat(NOWHERE, streaming=stream)
     job = crowd.submit(run, lambda: model.invoke("job").content, latency="background", **options)
-    near.until(lambda: near.arrived)
-    eventually(lambda: near._slots._value < near.slots)
+    near.until(lambda: near.hung)
     near.hang_after = None
 
     assert ask(options, "person")[0] == ["near"]
