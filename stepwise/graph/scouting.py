@@ -9,7 +9,6 @@ when the real run moves, has a budget of CPU time, and rests where there is noth
 
 from __future__ import annotations
 
-import gc
 import threading
 import time
 from collections.abc import Callable
@@ -27,6 +26,7 @@ from stepwise.graph.launching import Launcher
 from stepwise.graph.marker import LONG_READING, LONGEST_WAIT, QUICK_READING, Record
 from stepwise.graph.outlook import Outlook, due, waits_of_step
 from stepwise.graph.reading import Overtaken, Unread
+from stepwise.scout.reader import full_collections
 from stepwise.scout.source import is_framework
 from stepwise.trace.model import Decision
 
@@ -244,7 +244,7 @@ class Scouting:
     def _guarded(self, work: Callable[[], bool]) -> bool:
         with self._lock:
             began, arrivals, result = time.thread_time(), self.run.table.arrivals, False
-            collections = gc.get_stats()[2]["collections"]
+            collections = full_collections()
             try:
                 result = self.awake and work()
             except Overtaken:
@@ -254,8 +254,7 @@ class Scouting:
                     self.run.fault(error)
                 self._wake.set()
             self._spent_s += (spent := time.thread_time() - began)
-            # A full collection walks the whole app's heap, and only happened to start on this thread.
-            self.uncharged_s += spent * (collections != gc.get_stats()[2]["collections"])
+            self.uncharged_s += spent * (collections != full_collections())
             self.run.recorder.trace.scout_ms = self._spent_s * 1000
             if self.awake and self._deadline() <= time.thread_time():
                 self.give_up()

@@ -16,7 +16,8 @@ def meeting_point(edges: Mapping[str, Iterable[str]], starts: Iterable[str], end
     here ┤                  ├─▶ report        gives ("report", ["tools", "agent"])
          └──────────────────┘
     """
-    graph: nx.DiGraph[Hashable] = nx.DiGraph((a, b) for a, targets in edges.items() for b in sorted(targets))
+    graph: nx.DiGraph[Hashable] = nx.DiGraph()  # given edges, networkx 3.3 would import pandas, numpy and scipy
+    graph.add_edges_from((a, b) for a, targets in edges.items() for b in sorted(targets))
     graph.add_edges_from((_HERE, start) for start in sorted(starts))
     if end not in graph:
         return None

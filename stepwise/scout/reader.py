@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import gc
 import inspect
 import math
 import time
@@ -24,6 +25,12 @@ from stepwise.scout.values import MISSING, NOTHING, Needs, NotUnderstood, OverBu
 FUEL_BETWEEN_CHECKS = 20
 
 
+def full_collections() -> int:
+    """Each walks the whole app's heap, on whichever thread it happens to start, so the scout is not charged."""
+    count: int = gc.get_stats()[2]["collections"]
+    return count
+
+
 class Reader(Branching):
     """On its own it evaluates pure code. `graph` extends it with a run's calls, history and declarations."""
 
@@ -32,6 +39,7 @@ class Reader(Branching):
         self.settings = settings
         self.deadline = time.thread_time() + seconds
         self.uncharged = 0.0
+        self.renewal_s, self.collections = seconds, full_collections()
         self.peeked: set[Any] = set()  # not empty if the code looked at what a handler records
         self.patience = 0
         self.earliest_deadline = time.perf_counter() + seconds
@@ -196,7 +204,9 @@ class Reader(Branching):
                 raise OverBudget("this step has too much to read, such as a very long or endless loop")
             # Asking for the CPU time is a system call, and it cannot have passed faster than the clock.
             if time.perf_counter() > self.earliest_deadline and time.thread_time() > self.deadline:
-                raise OverBudget("the scout used up its CPU time")
+                if self.renewal_s <= 0 or self.collections == full_collections():
+                    raise OverBudget("the scout used up its CPU time")
+                self.deadline, self.renewal_s = time.thread_time() + self.renewal_s, 0
 
     def real(self, value: Any, *, carry: bool = False) -> Any:
         return Walk(self.heap, carry=carry).whole(value)

@@ -1,11 +1,15 @@
 """What the scout cannot read, or cannot afford to, costs speed and nothing else."""
 
+import gc
 import threading
+import time
 
 import pytest
 
 import stepwise
 from stepwise.graph.foresight import Foresight
+from stepwise.scout.reader import FUEL_BETWEEN_CHECKS, Reader
+from stepwise.scout.values import OverBudget
 from tests.support.harness import compare, each
 from tests.support.modules import load
 from tests.support.steps import ask, row, say
@@ -95,6 +99,23 @@ def test_a_state_of_100_mb():
     seen = watch(wrapped, "invoke", given, together="a c", linger="a")
     assert seen.results == [{"a": ask("a why"), "b": ask("b 100000000")}]
     assert {decision.code for decision in seen.decisions(applied=False)} & set(STOPPED.split())
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_a_full_collection_renews_a_readings_time_once(collects):
+    reader = Reader(0.01)
+
+    def overrun():
+        if collects:
+            gc.collect()
+        while time.thread_time() <= reader.deadline:
+            pass
+        reader.spend(FUEL_BETWEEN_CHECKS)
+
+    if collects:
+        overrun()
+    with pytest.raises(OverBudget, match="CPU time"):
+        overrun()
 
 
 def test_the_scout_turns_itself_off_where_it_finds_nothing():

@@ -66,7 +66,7 @@ def _layers(graph: nx.DiGraph[Box]) -> tuple[list[list[Place]], list[list[Place]
         routes.append([source, *passes, target])
         for passing in passes:
             layers[passing[2]].append(passing)
-    links: nx.Graph[Place] = nx.Graph(pair for route in routes for pair in pairwise(route))
+    links: nx.Graph[Place] = nx.from_edgelist(pair for route in routes for pair in pairwise(route))
     for sweep in range(SWEEPS):
         for fixed, layer in pairwise(layers[::-1] if sweep % 2 == 0 else layers):
             ranks = {place: rank - len(fixed) / 2 for rank, place in enumerate(fixed)}
