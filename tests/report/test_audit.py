@@ -59,7 +59,7 @@ PLANTED = [
     ("changing-prefix", planted.changing_prefix, {"runs": 2}),
     ("far-away", planted.one_call, {"traffic": {"lag_s": 0.12}}),
     ("one-at-a-time", planted.one_call, {"runs": 3, "scope": {"latency": "background", "within": "1m"}}),
-    ("one-at-a-time", planted.single_embeddings, {}),
+    ("one-at-a-time independent-steps", planted.single_embeddings, {"mode": "observe", "traffic": SLOW}),
     ("nobody-waits", planted.logged_inline, {}),
     ("nobody-waits", planted.summarised_inline, {}),
     ("no-budget", planted.clean, {"scope": {}}),
@@ -76,6 +76,13 @@ def test_a_planted_fault_is_found_and_nothing_else(codes, make, how):
         assert finding.fix
         assert re.search(r"(planted|steps)\.py:\d+$", finding.site)
         assert finding.code == "no-budget" or finding.saving_ms or finding.saving_usd
+
+
+def test_single_embeddings_are_found_when_they_overlap_too():
+    # Their saving is rightly none if the first happens to end last.
+    [finding] = audit(recorded(planted.single_embeddings, traffic={"lag_s": None}))
+    assert finding.code == "one-at-a-time"
+    assert finding.evidence.startswith("6 requests")
 
 
 @pytest.mark.parametrize("mode", ["on", "observe"])
