@@ -20,6 +20,7 @@ TRUSTED_FOR_S = 300
 MAX_HOSTS = 1024
 QUEUED = 1.7  # a call this many times slower than the host's best pace may have waited for a slot
 SHORTEST_JUDGED_S = 0.02
+CORE_WAIT = 3  # on a busy machine, a process may wait for a core this many times as long as it computes
 
 
 class Departure(NamedTuple):
@@ -39,6 +40,7 @@ class Host:
         self._pace: dict[str, float] = {}
         self._ends: deque[float] = deque(maxlen=16)
         self._strikes = 0
+        self._lag_s = 0.0  # how late the last call was that cannot have waited for another
         self._suspicion_s = self._parallel_until = 0.0
 
     def room(self, most: int) -> int:
@@ -84,10 +86,14 @@ class Host:
             self._pace[model] = min(expected, took) / work
             alone = not self._ends or now - self._ends[-1] > 0.5 * expected
             followed = any(0.7 < (now - end) / expected < 1.3 for end in self._ends if end > departure.at)
+            if not self._ends or self._ends[-1] <= departure.at:
+                self._lag_s = max(0.0, took - expected)
             self._ends.append(now)
             if not alone:  # two calls were served at once, so slow ones are only slow
                 self._parallel_until = now + TRUSTED_FOR_S
-            ours = time.process_time() - departure.cpu_s > took - expected  # this process's own work may be the delay
+            # The delay may be this process's own work, and its wait for a core, which makes unqueued calls late too.
+            cpu_s = time.process_time() - departure.cpu_s
+            ours = cpu_s + min(self._lag_s, CORE_WAIT * cpu_s) > took - expected
             if departure.ahead and expected > SHORTEST_JUDGED_S and not (ours and took > QUEUED * expected):
                 self._strikes = self._strikes + 1 if took > QUEUED * expected and followed and alone else 0
                 if self._strikes >= 2 and now >= self._parallel_until:

@@ -46,6 +46,37 @@ def test_a_delay_that_this_process_spent_computing_is_no_queue(clock):
     assert host.room(8) == 8
 
 
+def serve(host, clock, *calls):
+    """Each call is the time it left and the time it ended."""
+    departures = {}
+    for clock.now, call in sorted((time, call) for call in calls for time in call):
+        if call in departures:
+            host.arrive(departures[call], "model", 3)
+        else:
+            departures[call] = host.depart()
+
+
+def test_calls_that_all_wait_for_a_core_are_no_queue(clock):
+    """Times from a server with many slots, called by a process that had a third of a core."""
+    host, clock.busy = hosts.Host(), 0.33
+    serve(host, clock, (0, 0.043), (1, 1.131), (1.047, 1.186), (1.097, 1.238))
+    assert host.room(8) == 8
+
+
+@pytest.mark.parametrize(
+    ("busy", "calls"),
+    [
+        (0.2, [(1, 1.05), (1.001, 1.1), (1.002, 1.15)]),
+        (0.01, [(1, 2), (1.001, 2.05), (1.002, 2.1)]),
+    ],
+    ids=["short calls from a busy process", "behind a long call"],
+)
+def test_a_real_queue_is_not_put_down_to_the_machine(clock, busy, calls):
+    host, clock.busy = hosts.Host(), busy
+    serve(host, clock, (0, 0.05), *calls)
+    assert host.room(8) == 0
+
+
 def test_a_host_that_served_two_calls_at_once_is_only_slow(clock):
     host, clock.now = hosts.Host(), 1
     departures = host.depart(), host.depart()
