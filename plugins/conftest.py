@@ -2,10 +2,7 @@
 
 import os
 
-import pytest
-
-from stepwise.calls import hosts
-from tests.conftest import home, pytest_collection_finish, same, way
+from tests.conftest import home, pytest_collection_finish, same, unknown_hosts, way
 from tests.pooling.conftest import provider
 from tests.serving.conftest import forget_servers, gguf, installed, llama, strict
 
@@ -19,14 +16,9 @@ __all__ = [
     "pytest_collection_finish",
     "same",
     "strict",
+    "unknown_hosts",
     "way",
 ]
 
 # LiteLLM would fetch its price list as it is imported.
 os.environ |= {"LITELLM_OFFLINE_MODE": "true", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
-
-
-@pytest.fixture(autouse=True)
-def forget_hosts():
-    """A library that is slow to warm up can make the stand-in look like a server with one slot."""
-    hosts._hosts.clear()

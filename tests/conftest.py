@@ -1,6 +1,7 @@
 """Every test runs strictly, in a home of its own, and can reach nothing but loopback."""
 
 import gc
+import math
 import os
 import signal
 from functools import partial
@@ -46,11 +47,17 @@ def home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def unknown_hosts():
-    """The stand-in holds requests on purpose, and what one test teaches of it must not reach the next."""
+def unknown_hosts(request, monkeypatch):
+    """What one test teaches of the stand-in must not reach the next.
+
+    The stand-in holds requests on purpose, and a busy machine holds them by chance. Either can look like a queue,
+    so a host is judged by its pace only in the tests of that.
+    """
     from stepwise.calls import hosts
 
     hosts._hosts.clear()
+    if not request.node.get_closest_marker("paced"):
+        monkeypatch.setattr(hosts, "SHORTEST_JUDGED_S", math.inf)
 
 
 @pytest.fixture(params=WAYS)

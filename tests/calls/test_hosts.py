@@ -6,6 +6,8 @@ import pytest
 
 from stepwise.calls import hosts
 
+pytestmark = pytest.mark.paced
+
 
 @pytest.fixture
 def clock(monkeypatch):
@@ -48,8 +50,8 @@ def test_a_delay_that_this_process_spent_computing_is_no_queue(clock):
 
 def serve(host, clock, *calls):
     """Each call is the time it left and the time it ended."""
-    departures = {}
-    for clock.now, call in sorted((time, call) for call in calls for time in call):
+    departures, events = {}, sorted((time, call) for call in calls for time in call)
+    for clock.now, call in events:
         if call in departures:
             host.arrive(departures[call], "model", 3)
         else:

@@ -83,6 +83,7 @@ def test_the_critical_path_goes_first_when_capacity_is_short(same, model):
     assert seen.traffic.labels().index("d") < seen.traffic.labels().index("c")
 
 
+@pytest.mark.paced
 @two_ways
 def test_on_a_server_with_one_slot_early_calls_stop_cutting_in(way, model, monkeypatch):
     """A server shows that it has one slot only by how it serves, so the first runs may learn it."""
