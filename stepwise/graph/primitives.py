@@ -27,7 +27,7 @@ from stepwise.scout.knowledge import add, effects, knows, under
 from stepwise.scout.known.concurrency import Future
 from stepwise.scout.reader import Reader
 from stepwise.scout.source import is_framework
-from stepwise.scout.values import HARMLESS, MISSING, NotUnderstood, Pending, Raised, Unknown
+from stepwise.scout.values import HARMLESS, MISSING, Builtin, NotUnderstood, Pending, Raised, Unknown
 
 DATA_CLASSES += ["langgraph.types.Overwrite", "langgraph._internal._config._DefaultRecursionLimit"]
 
@@ -45,6 +45,12 @@ def _drain(r: Reader, control: Any, reason: Any = None) -> None:
     r.busy = True
 
 
+def _control() -> Unknown:
+    """Anyone may drain the run at any time, so only what a step itself asks for can be foreseen."""
+    request = Builtin(lambda r, reason=None: _drain(r, None, reason))
+    return Unknown(fields={"request_drain": request, "drain_requested": Unknown(bool), "drain_reason": Unknown()})
+
+
 @knows("langgraph.types.Send")
 def _send(r: Reader, node: Any, arg: Any, **options: Any) -> Any:
     send = objects.blank(r, Send)
@@ -55,7 +61,8 @@ def _send(r: Reader, node: Any, arg: Any, **options: Any) -> Any:
 def runtime_of(r: Reader) -> Any:
     real = r.context.get("runtime")
     fields = {name: getattr(real, name, None) for name in ("context", "store", "previous", "server_info")}
-    unknown = {name: Unknown(fields=HARMLESS) for name in ("stream_writer", "heartbeat", "execution_info", "control")}
+    unknown = {name: Unknown(fields=HARMLESS) for name in ("stream_writer", "heartbeat", "execution_info")}
+    unknown["control"] = _control()
     runtime = objects.blank(r, Runtime)
     for name, value in (fields | unknown).items():
         r.heap.write(r.box(runtime))[name] = value

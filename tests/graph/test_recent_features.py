@@ -6,21 +6,35 @@ import pytest
 from langgraph.channels import DeltaChannel
 from langgraph.errors import GraphDrained, NodeTimeoutError
 from langgraph.graph import START, StateGraph
-from langgraph.runtime import RunControl
+from langgraph.runtime import RunControl, get_runtime
 from langgraph.types import Command
 
 import stepwise
-from tests.support.harness import asynchronous, two_ways
+from tests.support.harness import asynchronous, each, two_ways
 from tests.support.steps import State, aask, ask, llm, row, say
 from tests.support.watching import watch
 
 
-@two_ways
-def test_a_drained_run_is_paused_and_sends_no_later_call(same):
-    def stop(state, runtime):
-        runtime.control.request_drain()
-        return {"a": ask("a why")}
+def before_its_call(state, runtime):
+    runtime.control.request_drain()
+    return {"a": ask("a why")}
 
+
+def after_its_call(state, runtime):
+    answer = ask("a why")
+    runtime.control.request_drain("enough")
+    return {"a": answer}
+
+
+def if_the_answer_says_so(state):
+    if (answer := ask("a why")) and (control := get_runtime().control) is not None:
+        control.request_drain(reason=answer)
+    return {"a": answer}
+
+
+@each("stop", before_its_call, after_its_call, if_the_answer_says_so)
+@two_ways
+def test_a_drained_run_is_paused_and_sends_no_later_call(same, stop):
     class Fresh(RunControl):
         """The harness gives both runs the same arguments, so each look after a drain resets it."""
 
@@ -32,6 +46,14 @@ def test_a_drained_run_is_paused_and_sends_no_later_call(same):
     seen = same(row(stop, say("b")), call={"control": Fresh()}, raises=GraphDrained, linger="a")
     assert seen.traffic.labels() == ["a"]
     assert [trace.status for trace in seen.traces] == ["paused"]
+
+
+@two_ways
+def test_a_step_that_only_asks_about_draining_holds_nothing_back(same):
+    def careful(state, runtime):
+        return {"a": ask("a why"), "c": [runtime.control.drain_requested, runtime.drain_reason]}
+
+    same(row(careful, say("b")), call={"control": RunControl()}, together="a b")
 
 
 @asynchronous
