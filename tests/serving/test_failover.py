@@ -11,7 +11,7 @@ import openai
 import pytest
 
 import stepwise
-from stepwise.serving.routing import health
+from stepwise.serving.routing import health, station
 from tests.serving.calling import chat, decided, run
 from tests.serving.crowd import NOWHERE, ask, eventually, fleet, in_doors, say, served
 
@@ -25,11 +25,14 @@ def streamed(prompt, heard):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_endpoint_killed_before_its_first_token_is_replaced_cleanly(desk, crowd, stream):
+def test_an_endpoint_killed_before_its_first_token_is_replaced_cleanly(desk, crowd, stream, monkeypatch):
+    checks = []
+    monkeypatch.setattr(station, "Health", lambda: checks.append(health.Health()) or checks[-1])
     near, far = desk("near", remote=True, service_s=60), desk("far")
     work = (lambda: "".join(streamed("Hello", []))) if stream else lambda: say("Hello")
     job = crowd.submit(run, work, **fleet(near=near, far=far))
     eventually(lambda: near.counts()["arrived"])
+    eventually(lambda: all(each.checked for each in checks))  # or a health check could see the death first
     near.close()
 
     answer, trace = job.result()
