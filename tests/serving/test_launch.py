@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from stepwise.errors import StepwiseError
 from stepwise.serving.llama import launch
 from tests.serving.calling import at_once, calls, chat, run, text
 
@@ -160,6 +161,38 @@ def test_a_missing_or_truncated_model(installed, gguf, tmp_path, size, words):
         model.write_bytes(gguf().read_bytes()[:size])
     result = command("serve", model, "--port", 0)
     assert result.returncode == 2 and re.search(words, result.stderr) and "Traceback" not in result.stderr
+
+
+def failed_start(script, folder, monkeypatch):
+    """The error and the number of starts, with `script` as llama-server. `$n` counts its starts."""
+    starts, server = folder / "starts", folder / "llama-server"
+    server.write_text(f'#!/bin/sh\necho >>"{starts}"\nn=$(wc -l <"{starts}")\n{script}\n')
+    server.chmod(0o700)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+    with pytest.raises(StepwiseError) as raised:
+        launch.Supervisor(folder / "model.gguf", [], 0, lambda line: None).start()
+    return str(raised.value), len(starts.read_text())
+
+
+@pytest.mark.parametrize("kept", ["", "main: loading model"])
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [
+        ("gguf_init_from_file_ptr: failed to read key-value pairs", "damaged or incomplete"),
+        ("alloc_tensor_range: failed to allocate CPU buffer", "does not fit in memory"),
+        ("error loading model: unknown model architecture", "unknown model architecture"),
+    ],
+)
+def test_the_cause_is_named_though_the_server_loses_its_log(kept, cause, words, tmp_path, monkeypatch):
+    script = f"if [ $n -lt 3 ]; then printf '{kept}'; else echo '{cause}'; fi; exit 1"
+    error, starts = failed_start(script, tmp_path, monkeypatch)
+    assert words in error and starts == 3
+
+
+@pytest.mark.parametrize(("script", "expected"), [("exit 1", 5), ("kill -KILL $$", 1)])
+def test_a_server_that_never_names_a_cause_is_given_up(script, expected, tmp_path, monkeypatch):
+    error, starts = failed_start(script, tmp_path, monkeypatch)
+    assert "llama-server said: nothing" in error and starts == expected
 
 
 def test_a_port_in_use_and_an_unknown_flag(installed, gguf):

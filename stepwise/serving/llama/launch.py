@@ -25,6 +25,7 @@ from stepwise.serving.threads import submit
 
 HOST = "127.0.0.1"
 MOST_CRASHES, CRASH_WINDOW_S = 5, 60
+MOST_SILENT_STARTS = 5
 INSTALL = "Install llama.cpp (`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`)"
 _DEVICE = re.compile(r"^\s+(\S+: .*) \(([1-9]\d*) MiB", re.MULTILINE)  # BLAS is listed too, with no memory
 
@@ -77,7 +78,19 @@ class Supervisor:
         self._log: deque[str] = deque(maxlen=200)
 
     def start(self) -> None:
-        """Return once the model is loaded."""
+        """Return once the model is loaded.
+
+        llama-server logs from a thread that it does not wait for, so on a busy machine it can exit before it has
+        said why. It is then started again to learn the cause, unless it was killed and had nothing to say.
+        """
+        for _ in range(MOST_SILENT_STARTS):
+            if self._load():
+                return
+            if self._errors() or self.process.returncode != 1:
+                break
+        raise StepwiseError(self._diagnosis())
+
+    def _load(self) -> bool:
         self._log.clear()
         self.process = subprocess.Popen(
             [sys.executable, "-I", str(Path(__file__).with_name("tether.py")), *self._command],
@@ -92,11 +105,12 @@ class Supervisor:
             while not self._healthy():
                 if self.process.poll() is not None:
                     self.stop()
-                    raise StepwiseError(self._diagnosis())
+                    return False
                 time.sleep(0.05)
         except BaseException:
             self.stop()
             raise
+        return True
 
     def stop(self) -> None:
         assert self.process.stdin
@@ -132,8 +146,11 @@ class Supervisor:
                 self._log.append(line.decode(errors="replace").strip())
                 self._say(self._log[-1])
 
+    def _errors(self) -> list[str]:
+        return [line for line in self._log if re.search(r"error|fail|invalid", line, re.IGNORECASE)]
+
     def _diagnosis(self) -> str:
-        errors = [line for line in self._log if re.search(r"error|fail|invalid", line, re.IGNORECASE)]
+        errors = self._errors()
         said = f"llama-server said: {next(iter(errors or reversed(self._log)), 'nothing')}"
         if re.search(r"corrupted or incomplete|failed to read|gguf_init", "\n".join(errors)):
             return f"{str(self._model)!r} is damaged or incomplete. {DAMAGED} {said}"
