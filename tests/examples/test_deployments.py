@@ -127,6 +127,7 @@ def test_the_notebook_reads_its_cells_and_shows_the_run(home, tmp_path, monkeypa
     for folder in ("IPYTHONDIR", "JUPYTER_DATA_DIR"):
         monkeypatch.setenv(folder, str(tmp_path / "jupyter"))
     notebook = nbformat.read("notebook.ipynb", as_version=4)
+    traffic = server.expect(together=["Argue Dispute"] * 2)
     nbclient.execute(notebook, startup_timeout=90)
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -134,5 +135,6 @@ def test_the_notebook_reads_its_cells_and_shows_the_run(home, tmp_path, monkeypa
     shown = "".join(output.get("text", "") for output in outputs)
     assert all(step in shown for step in ("argue", "rebut", "judge"))
     assert "stepwise:" not in shown
-    assert sorted(server.traffic.labels()) == sorted(["Argue", "Dispute", "Which"] * 2)
+    assert sorted(traffic.labels()) == sorted(["Argue", "Dispute", "Which"] * 2)
+    assert [meeting.met for meeting in traffic.meetings] == [True, True]
     assert [count > 0 for count in early_calls(home)] == [True, True]

@@ -39,9 +39,9 @@ def test_without_merge_calls_still_go_early(same):
     assert seen.traffic.labels("read") == ["book", "book"]
 
 
-def nap(key):
+def nap(key, seconds):
     def step(state):
-        time.sleep(0.1)
+        time.sleep(seconds)
         return {key: state["question"].upper()}
 
     return step
@@ -49,7 +49,7 @@ def nap(key):
 
 @pytest.mark.parametrize("early_steps", [True, False])
 def test_a_step_that_only_computes_and_sleeps_may_run_early(same, early_steps):
-    seen = same(row(nap("a"), nap("b")), options={"early_steps": early_steps})
+    seen = same(row(nap("a", 0.5), nap("b", 0.1)), options={"early_steps": early_steps})
     assert any(span.how == "early" for span in seen.traces[0].spans) == early_steps
 
 
@@ -89,7 +89,7 @@ def test_a_config_can_name_a_tenant_but_not_replace_one(way):
 
 
 def test_observe_records_what_each_call_needs(same):
-    seen = same(row(say("a"), say("b"), say("c", "b")), options={"mode": "observe"})
+    seen = same(row(say("a"), say("b"), say("c", "b")), options={"mode": "observe"}, unhurried=True)
     a, b, c = seen.spans("model")
     assert b.needs is not None and a.id not in b.needs.after
     assert c.needs.after == [b.id]

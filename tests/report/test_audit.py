@@ -80,7 +80,7 @@ def test_a_planted_fault_is_found_and_nothing_else(codes, make, how):
 
 def test_single_embeddings_are_found_when_they_overlap_too():
     # Their saving is rightly none if the first happens to end last.
-    [finding] = audit(recorded(planted.single_embeddings, traffic={"lag_s": None}))
+    [finding] = audit(recorded(planted.single_embeddings, traffic={"together": "a a a a a a", "lag_s": None}))
     assert finding.code == "one-at-a-time"
     assert finding.evidence.startswith("6 requests")
 

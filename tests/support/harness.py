@@ -75,7 +75,7 @@ def compare(
     graph = wrap(graph) if wrap else stepwise.wrap(graph, **options or {})
     for lesson in range(learn):
         usual = {**copy.deepcopy(given), "question": f"lesson {lesson}"}
-        watch(graph, way, usual, {"configurable": {"thread_id": f"lesson {lesson}"}})
+        watch(graph, way, usual, {"configurable": {"thread_id": f"lesson {lesson}"}}, unhurried=True)
     wrapped, actual = record(graph, watched, together=together, linger=linger, **run)
 
     if wrapped.error and not plain.error:

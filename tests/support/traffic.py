@@ -40,11 +40,18 @@ def groups(spec):
     return [group.split() for group in ([spec] if isinstance(spec, str) else spec)]
 
 
+def scouts_have_read():
+    """Whether no scout in this process owes a reading. An answer that comes sooner is never seen pending."""
+    loops = [getattr(each, "_target", None) for each in threading.enumerate() if each.name == "stepwise scout"]
+    return all(loop.__self__.idle for loop in loops if loop)
+
+
 class Traffic:
     """
     together     groups of labels, each held until all of it is in flight at once;
-                 "a:end" names the last events of a's stream
-    linger       labels that are held briefly
+                 "a:end" names the last events of a's stream, and a repeated group is its next meeting
+    linger       labels that are held until the scout has read, and then briefly
+    unhurried    hold every request until the scout has read
     hold         labels that are held until their client hangs up
     failures     for each label, the statuses of its first requests
     one_slot     serve one request at a time, in order of arrival
@@ -52,9 +59,20 @@ class Traffic:
     lag_s        a delay that the server's own timing leaves out; None sends no timing
     """
 
-    def __init__(self, *, together=(), linger="", hold="", failures=None, one_slot=False, refuse_over=None, lag_s=0):
+    def __init__(
+        self,
+        *,
+        together=(),
+        linger="",
+        unhurried=False,
+        hold="",
+        failures=None,
+        one_slot=False,
+        refuse_over=None,
+        lag_s=0,
+    ):
         self.meetings = [Meeting(Counter(group)) for group in groups(together)]
-        self.linger, self.hold = linger.split(), hold.split()
+        self.linger, self.unhurried, self.hold = linger.split(), unhurried, hold.split()
         self.failures = {label: list(statuses) for label, statuses in (failures or {}).items()}
         self.one_slot, self.refuse_over, self.lag_s = one_slot, refuse_over, lag_s
         self.log, self.flying, self.notes = [], [], []
@@ -72,6 +90,8 @@ class Traffic:
                     self.wait(hung_up, 2 * PATIENCE_S)
                 if self.one_slot:
                     self.wait(lambda: self.flying[0] is request)
+                if request.label in self.linger or self.unhurried:
+                    self.wait(scouts_have_read)
                 if request.label in self.linger:
                     self.wait(lambda: False, LINGER_S)
             request.abandoned = hung_up()
@@ -103,6 +123,7 @@ class Traffic:
     def _meet(self, label):
         with self.changed:
             open_ = [m for m in self.meetings if label in m.wanted and not (m.met or m.given_up)]
+            open_ = [m for place, m in enumerate(open_) if all(m.wanted != other.wanted for other in open_[:place])]
             for meeting in open_:
                 meeting.present[label] += 1
                 meeting.met = meeting.present >= meeting.wanted
