@@ -82,7 +82,8 @@ def test_a_dead_endpoint_cools_down_and_a_404_to_its_check_means_alive(desk, mon
     assert answers == ["far", "far"] and served(trace)[1].attempts == 1 and "near was down" in served(trace)[1].why
 
     near = desk("near", port=near.port, health=404)
-    eventually(lambda: ask(options, "again")[0] == ["near"])
+    # Background work takes the first listed that is up. A person goes by speed, which one slow check can sway.
+    eventually(lambda: ask(options, "again", latency="background")[0] == ["near"])
     assert near.checks and near.arrived == ["again"]
 
 
