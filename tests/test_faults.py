@@ -1,10 +1,13 @@
 """Bad input gets one clear error. A fault costs speed or the trace, never the run."""
 
+import threading
+
 import pytest
 from langchain_core.runnables import RunnableLambda
 
 import stepwise
 from stepwise.graph import foresight
+from stepwise.graph.scouting import Scouting
 from tests.support.harness import GUESSING, compare
 from tests.support.modules import run_script
 from tests.support.steps import row, say
@@ -45,6 +48,20 @@ def test_a_fault_in_the_scout_leaves_the_original_order(same, faulty_scout):
 
 def test_strict_mode_turns_that_fault_into_an_error(way, faulty_scout):
     error = watch(stepwise.wrap(TWO.compile()), way, linger="a").error
+    assert "ZeroDivisionError" in repr([error, error and error.__cause__])
+
+
+def test_strict_mode_raises_it_though_the_run_ends_as_the_scout_gives_up(faulty_scout, monkeypatch):
+    ended, give_up = threading.Event(), Scouting.give_up
+
+    def stall(scouting):
+        give_up(scouting)
+        if threading.current_thread().name == "stepwise scout":
+            ended.wait(30)
+
+    monkeypatch.setattr(Scouting, "give_up", stall)
+    error = watch(stepwise.wrap(TWO.compile()), "invoke", linger="a").error
+    ended.set()
     assert "ZeroDivisionError" in repr([error, error and error.__cause__])
 
 

@@ -50,8 +50,8 @@ class Run:
 
     def fault(self, error: Exception) -> None:
         """A fault of ours costs this run its speed. In strict mode it is raised when the run ends."""
-        self.scouting.give_up()
         self.faults.append(error)
+        self.scouting.give_up()
         where = traceback.extract_tb(error.__traceback__)[-1]
         warn_once(
             "fault",
