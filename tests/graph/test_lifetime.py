@@ -79,7 +79,7 @@ async def leave_astream(graph, traffic):
 
 async def cancel_ainvoke(graph, traffic):
     running = asyncio.create_task(graph.ainvoke(GIVEN))
-    await asyncio.to_thread(traffic.wait, lambda: {"b", "c"} <= set(traffic.labels()))
+    await asyncio.to_thread(traffic.wait, lambda: traffic.meetings[0].met)
     running.cancel()
     await asyncio.gather(running, return_exceptions=True)
 
