@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import inspect
 import json
+import logging
 import os
 import runpy
 import shlex
@@ -47,6 +48,8 @@ def folder(tmp_path, monkeypatch):
         monkeypatch.setenv(f"{provider}_API_KEY", "test-key")
     server.expect()
     yield tmp_path
+    # DBOS logs to the stream that this test captured. The next worker would flush it after it has closed.
+    logging.getLogger("dbos").handlers.clear()
     for name, module in list(sys.modules.items()):
         if vars(module).get("__file__") and Path(module.__file__).is_relative_to(tmp_path):
             del sys.modules[name]
