@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import hashlib
+import marshal
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
@@ -17,6 +18,7 @@ MAX_DEPTH = 100
 MAX_ITEMS = 200_000
 LONG_TEXT = 200  # characters
 MAX_REMEMBERED_CHARS = 16_000_000
+MAX_REMEMBERED_KEYS = 20_000
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 _STR, _TUPLE = frozenset({str}), frozenset({tuple})
 _BY_TEXT = {"datetime", "decimal", "uuid", "pathlib", "fractions", "typing"}
@@ -82,6 +84,26 @@ def shortened(content: Any, depth: int = 4) -> Any:
     if type(content) is dict and depth:
         return {name: shortened(part, depth - 1) for name, part in content.items()}
     return content
+
+
+_data_keys: dict[bytes, bytes] = {}  # equal data may marshal in several ways. Any thread uses it with no lock
+
+
+def recurring(data: Any) -> Any:
+    """A digest in the place of JSON-like data that many requests hold, for a key that stays in this process.
+
+    An agent sends its tools' schemas and its history on every turn. `marshal` tells that they are unchanged many times
+    faster than a walk. Data that holds any other object is returned as it is.
+    """
+    try:
+        seen = hashlib.blake2b(marshal.dumps(data), digest_size=20).digest()
+    except ValueError:
+        return data
+    if (key := _data_keys.get(seen)) is None:
+        if len(_data_keys) >= MAX_REMEMBERED_KEYS:
+            _data_keys.clear()
+        key = _data_keys[seen] = key_of(data)
+    return key
 
 
 def key_or_none(*parts: Any) -> bytes | None:

@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from stepwise.calls.context import CallContext
 from stepwise.calls.destinations import Destination
 from stepwise.calls.effects import acts
-from stepwise.calls.keys import REDUCERS, Unkeyable, key_of, shortened
+from stepwise.calls.keys import REDUCERS, Unkeyable, key_of, recurring, shortened
 from stepwise.calls.spec import CallAdapter, CallSpec
 from stepwise.libraries import clients, copies, patching
 from stepwise.libraries.tool_calls import ToolCallPreview, joined
@@ -69,7 +69,8 @@ def _as_sent(message: Any) -> Any:
         text, versioned = fields["content"], "output_version" in fields["response_metadata"]
         if type(text) is str and fields["name"] is None and not versioned:
             return f"{cls.__name__} {fields['type']} {shortened(text)!r}"
-    return cls.__module__, cls.__qualname__, [*map(shortened, _message(message))]
+    rest, *others = _message(message)
+    return cls.__module__, cls.__qualname__, shortened(rest.pop("content", None)), recurring([rest, *others])
 
 
 class ChatCall(CallAdapter):
@@ -96,7 +97,9 @@ class ChatCall(CallAdapter):
     def key(self, tenant: str | None) -> bytes:
         """Raises `Unkeyable`."""
         settings, messages = self._digests.settings_of(self.model), [*map(_as_sent, self.messages)]
-        return key_of(settings, messages, self.stop, self.options, self.streamed, tenant)
+        tools = self.options.get("tools")
+        options = self.options | {"tools": recurring(tools)} if type(tools) is list else self.options
+        return key_of(settings, messages, self.stop, options, self.streamed, tenant)
 
     def real_key(self, tenant: str | None) -> bytes | None:
         schema = schema_of(self.options)

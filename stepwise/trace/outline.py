@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import marshal
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ FIRST_LANDMARK = OFFSETS.index(128)
 WIDTH = 4  # hex digits in a checksum
 MAX_DECISION = 400  # characters; a longer answer is prose, and not a choice among a few
 CHARS_PER_TOKEN = 4
+MAX_TOOL_SETS = 256
 LONG_PROMPT = 4096  # characters; a shorter one is not worth remembering
 RECENT_PROMPTS = 4  # as many conversations as may take turns in a run
 _ROLES = {"human": "user", "ai": "assistant", "developer": "system", "function": "tool"}
@@ -188,6 +190,7 @@ class Outliner:
 
 
 _NO_TEXT = _Checksums("", (), 0)
+_tool_sizes: dict[int, dict[str, int]] = {}  # see `_sizes_of`. Any thread uses it with no lock
 
 
 def _landmark(text: str, offset: int) -> str:
@@ -218,7 +221,7 @@ def question_of(messages: Iterable[tuple[Any, Any]], options: Mapping[str, Any])
     tools = offered if isinstance(offered := options.get("tools"), list | tuple) else ()
     shape = options.get("response_format") or options.get("text_format") or _field(options.get("text"), "format")
     name = shape.__name__ if isinstance(shape, type) else _field(_field(shape, "json_schema") or shape, "name")
-    return Question(said, dict(filter(None, map(_offered, tools))), name if isinstance(name, str) else None)
+    return Question(said, _sizes_of(tools) if tools else {}, name if isinstance(name, str) else None)
 
 
 def requested(body: Mapping[str, Any]) -> Question:
@@ -285,6 +288,19 @@ def _role(role: Any, content: Any) -> str:
 def _role_named(role: str) -> str:
     name = role.removesuffix("MessageChunk").lower()
     return _ROLES.get(name, name)
+
+
+def _sizes_of(tools: Any) -> dict[str, int]:
+    """An agent offers the same tools on every turn, and `marshal` tells so sooner than they are written as JSON."""
+    try:
+        seen = hash(marshal.dumps(tools))
+    except ValueError:  # they hold an object that is not data
+        return dict(filter(None, map(_offered, tools)))
+    if (sizes := _tool_sizes.get(seen)) is None:
+        if len(_tool_sizes) >= MAX_TOOL_SETS:
+            _tool_sizes.clear()
+        sizes = _tool_sizes[seen] = dict(filter(None, map(_offered, tools)))
+    return sizes.copy()
 
 
 def _offered(tool: Any) -> tuple[str, int] | None:

@@ -225,3 +225,19 @@ def test_the_scout_stops_in_a_long_run_that_it_does_not_speed_up(same, monkeypat
         monkeypatch.setattr(run_budget, name, value)
     seen = same(row(ask_in_turn), unhurried=True)
     assert any("cost this run more" in decision.reason for decision in seen.decisions(applied=False))
+
+
+def test_tools_and_their_calls_are_walked_once_and_a_change_in_place_is_seen(count):
+    tools = [{"name": f"t{n}", "parameters": {"properties": {"a": {}, "b": {}}}} for n in range(50)]
+    messages = [AIMessage("", tool_calls=[{"name": "t0", "args": {"a": [n]}, "id": "1"}]) for n in range(10)]
+
+    def key():
+        return ChatCall(llm, messages, None, {"tools": tools}, streamed=False).key(None)
+
+    found, counts = [key()], count(keys._Freezer, "freeze")
+    assert key() == found[0]
+    assert counts["freeze"] < len(tools)
+    messages[0].tool_calls[0]["args"]["a"][0] = False
+    found.append(key())
+    tools[0]["parameters"]["properties"] = {"b": {}, "a": {}}
+    assert len({*found, key()}) == 3
