@@ -2,6 +2,7 @@
 
 transcript        the values in a conversation, and where each came from
 odds              a table of evidence that gives a probability
+next_tool         which tool comes next
 guesser           the likely next calls, and the likely next message
 agents            the process's guessers, apart by agent, tenant and credential
 budget            which guesses of one run are worth sending

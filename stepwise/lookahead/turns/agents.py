@@ -14,7 +14,7 @@ from stepwise.run.state import ActualCall, Invocation
 from stepwise.runtime import forks
 
 MAX_AGENTS = 1024
-MAX_ROWS = 100_000  # of all their tables, at about 200 bytes each
+MAX_ROWS = 200_000  # of all their tables, at about 200 bytes each
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ REQUEST_SHARE = 0.4  # of `waste_share`. Each of these requests holds a whole co
 # The most debt, in needed calls that it takes to repay.
 READ_DEBT, REQUEST_DEBT = 16, 52
 # The least chance that a guess must have with no debt, and at the limit.
-READ_BARS, REQUEST_BARS = (0.06, 0.45), (0.24, 0.7)
+READ_BARS, REQUEST_BARS = (0.08, 0.42), (0.24, 0.7)
 
 
 class Allowance(NamedTuple):

@@ -1,11 +1,12 @@
 """Guesses an agent's next tool calls from how its earlier ones were made. It knows no domain.
 
+    tools      the chance that each is called next, from `next_tool`
     values     for each argument of each read-only tool: the values at the sources that have supplied it before
     calls      the likeliest combinations of those, each with the chance that the run asks for it
     messages   one call, or one for each of several values, with the chance that the model says exactly that
 
-Each level has a table of `Odds`, whose features are such facts as the last two tools, where a value came from, and
-whether it has been used yet. The tables hold the names of tools and arguments, and otherwise only hashes.
+The last three each have a table of `Odds`, which corrects what the levels before it give by such facts as where a value
+came from, and whether it has been used yet. The tables hold the names of tools and arguments, and else only hashes.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from stepwise.lookahead.turns.odds import Features, Odds, features
+from stepwise.lookahead.turns.next_tool import Evidence, NextTool, evidence_of
+from stepwise.lookahead.turns.odds import Features, Odds, features, log_odds
 from stepwise.lookahead.turns.transcript import Constant, Mention, Source, Together, ToolCall, Transcript, Value
 
 MAX_TOOLS = 64
@@ -28,8 +30,9 @@ MESSAGES_PER_SOURCE = 6
 VALUES_PER_MESSAGE = 12
 CALLS_PER_TOOL = 8
 ALL = ""  # in place of an argument's name: all of a call's, taken from one record
-OPENING_WORDS, RESULT_WORDS = 6, 24
-HOPELESS = 0.02
+VALUE_PRIOR = 0.3
+VALUE_RATE, CALL_RATE, MESSAGE_RATE = 0.35, 0.1, 0.1
+HOPELESS = 0.02  # a chance of a tool, or of its values, that is not worth the time to go on with
 REPEATED = 3  # see `_Context.made`. The run has the answer to such a call already
 
 # How old a value is, whether a later message has its source too, and its place among the unused values, or -1.
@@ -54,6 +57,7 @@ class Prospect(NamedTuple):
     chance: float
     calls: tuple[ToolCall, ...]
     features: Features
+    prior: float  # its chance before those
 
 
 @dataclass(eq=False)
@@ -61,6 +65,7 @@ class Guess:
     """What was expected of one model call. Both lists have the likeliest first."""
 
     transcript: Transcript
+    evidence: Evidence
     calls: list[Prospect] = field(default_factory=list)
     messages: list[Prospect] = field(default_factory=list)
 
@@ -86,16 +91,18 @@ class Guesser:
         self.reads: set[str] = set()
         self._forms: dict[str, dict[tuple[str, ...], None]] = {}
         self._sources: dict[tuple[str, tuple[str, ...], str], dict[Source, None]] = {}
-        self._values, self._calls, self._messages = Odds(0.3), Odds(0.2), Odds(0.2)
+        self._values, self._calls, self._messages = Odds(VALUE_RATE), Odds(CALL_RATE), Odds(MESSAGE_RATE)
+        self._next_tool = NextTool()
 
     @property
     def rows(self) -> int:
-        return len(self._values) + len(self._calls) + len(self._messages)
+        return len(self._values) + len(self._calls) + len(self._messages) + len(self._next_tool)
 
     def guess(self, transcript: Transcript) -> Guess:
         with self._lock:
-            guess, context = Guess(transcript), _Context(transcript, self.reads)
-            for tool in self._forms:
+            guess = Guess(transcript, evidence_of(transcript, self.reads))
+            context = _Context(transcript, self.reads, self._next_tool.chances(guess.evidence))
+            for tool in (tool for tool in self._forms if context.chances.get(tool, 0.0) > HOPELESS):
                 new = (found for found in self._combinations(transcript, tool) if context.made(found[1]) < REPEATED)
                 ranked = sorted(new, key=lambda found: -found[0])[:CALLS_PER_TOOL]
                 calls = [self._call(context, rank, *found) for rank, found in enumerate(ranked)]
@@ -104,6 +111,11 @@ class Guesser:
             for prospects in (guess.calls, guess.messages):
                 prospects.sort(key=lambda prospect: -prospect.chance)
             return guess
+
+    def forms(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Each read-only tool that has been called, with the names of the arguments that it was given."""
+        with self._lock:
+            return [(tool, form) for tool, forms in self._forms.items() for form in forms]
 
     def note_reads(self, names: Iterable[str]) -> None:
         with self._lock:
@@ -115,11 +127,12 @@ class Guesser:
             news = [self._learn_sources(guess.transcript, call) for call in reply.calls if call.name in self.reads]
             guess = self.guess(guess.transcript) if any(news) else guess  # so that a new habit counts at once
             self._learn_values(guess.transcript, reply)
+            self._next_tool.learn(guess.evidence, {call.name for call in reply.calls})
             of_use = reply.calls if self.reads.issuperset(call.name for call in reply.calls) else ()  # or else stale
             for prospect in guess.calls:
-                self._calls.learn(prospect.features, happened=prospect.calls[0] in of_use)
+                self._calls.learn(prospect.features, prospect.prior, happened=prospect.calls[0] in of_use)
             for prospect in guess.messages:
-                self._messages.learn(prospect.features, happened=reply == (prospect.calls, True))
+                self._messages.learn(prospect.features, prospect.prior, happened=reply == (prospect.calls, True))
 
     # Values
 
@@ -150,7 +163,7 @@ class Guesser:
                 given.setdefault((call.name, tuple(dict(call.arguments)), name), set()).add(value)
         for key in given.keys() & self._sources.keys():
             for choice in self._choices(transcript, *key):
-                self._values.learn(choice.features, happened=choice.value in given[key])
+                self._values.learn(choice.features, VALUE_PRIOR, happened=choice.value in given[key])
 
     def _choices(self, transcript: Transcript, tool: str, form: tuple[str, ...], name: str) -> list[Choice]:
         """The values that an argument may get, the likeliest first."""
@@ -170,9 +183,8 @@ class Guesser:
         for order, (value, (facts, cues)) in enumerate(found.items()):
             use = 0 if value not in used else 1 + (value == used[-1])
             of = features((slot, "used", use), ("used", use), *((slot, fact) for fact in facts))
-            choices.append(
-                Choice(self._values.chance(of), value, of, cues[0], ages[value], max(cue[2] for cue in cues), order)
-            )
+            chance, named = self._values.chance(of, VALUE_PRIOR), max(cue[2] for cue in cues)
+            choices.append(Choice(chance, value, of, cues[0], ages[value], named, order))
         return sorted(choices, key=lambda choice: -choice.chance)
 
     # Calls
@@ -202,6 +214,7 @@ class Guesser:
 
     def _call(self, context: _Context, rank: int, fit: float, call: ToolCall, chosen: tuple[Choice, ...]) -> Prospect:
         tool, made, grade = call.name, context.made(call), _grade(fit)
+        prior = context.chances[tool] * fit
         of = features(
             ("fit", grade, bool(chosen)),
             ("made", made),
@@ -212,10 +225,10 @@ class Guesser:
             (tool, made),
             (tool, "fit", grade, min(rank, 2)),
             (tool, "rank", min(rank, 2), context.last),
-            *((tool, made > 0, fact) for fact in context.facts),
+            ("prior", _grade(prior)),
             *((tool, index, choice.cue) for index, choice in enumerate(chosen)),
         )
-        return Prospect(self._calls.chance(of), (call,), of)
+        return Prospect(self._calls.chance(of, prior), (call,), of, prior)
 
     # Messages
 
@@ -243,39 +256,22 @@ class Guesser:
                 ("run", context.run_of(tool), kind[0], grade > 0),
                 (tool, kind, "chance", grade),
                 (tool, kind, "style", context.style),
-                *((tool, kind[0], context.made(message[0]) > 0, fact) for fact in context.facts),
+                (tool, kind[0], context.made(message[0]) > 0, context.last),
                 *((tool, kind[0], index, choice.cue) for index, choice in enumerate(chosen[first])),
             )
-            yield Prospect(self._messages.chance(of), message, of)
+            yield Prospect(self._messages.chance(of, best.chance), message, of, best.chance)
 
 
 class _Context:
     """What a transcript says about the next message, whichever tool that calls."""
 
-    def __init__(self, transcript: Transcript, reads: set[str]) -> None:
-        self._transcript, said = transcript, transcript.said
-        steps = [
-            tuple(dict.fromkeys(call.name for call in one.calls)) if one.calls else "user"
-            for one in said
-            if one.calls or one.role == "hu"
-        ]
-        self.last = steps[-1] if steps else None
+    def __init__(self, transcript: Transcript, reads: set[str], chances: dict[str, float]) -> None:
+        self._transcript, self.chances, said = transcript, chances, transcript.said
+        self.last = transcript.steps[-1] if transcript.steps else None
         writes = [index for index, call in enumerate(transcript.recent) if call.name not in reads]
         self._since_write = transcript.recent[writes[-1] + 1 :] if writes else transcript.recent
         spoken = said[transcript.news - 1] if transcript.news else None
         self.style = spoken and (min(len(spoken.calls), 2), bool(spoken.text))
-        # The opening of a result tells an error from a success, and one kind of record from another.
-        words = transcript.words(len(said) - 1, RESULT_WORDS) if said and said[-1].role == "to" else []
-        opening, is_prose = words[:OPENING_WORDS], bool(words) and said[-1].text[0] not in "{["
-        known = frozenset(call.name for call in transcript.calls if call.name in reads)
-        self.facts: list[Hashable] = [
-            ("last", self.last),
-            ("last two", *steps[-2:]),
-            ("result", self.last, *opening),
-            ("known", known, self.last == "user"),
-            ("wrote", bool(writes), bool(self._since_write), self.last == "user"),
-            *(("word", word) for word in words if is_prose),
-        ]
 
     def run_of(self, tool: str) -> int:
         """How many of the latest calls in a row were of this tool, up to three."""
@@ -319,7 +315,7 @@ def _named(transcript: Transcript, mention: Mention) -> int:
 
 
 def _grade(chance: float) -> int:
-    return round(max(-4.0, min(3.0, math.log((chance + 1e-9) / (1 - chance + 1e-9)))))
+    return round(max(-4.0, min(3.0, log_odds(chance))))
 
 
 def _touch(recent: dict[Any, None], key: Hashable) -> bool:

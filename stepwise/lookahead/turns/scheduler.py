@@ -10,7 +10,7 @@ The passes evaluate the app's own loop, so whatever would stand before a real ca
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -29,7 +29,7 @@ from stepwise.lookahead.turns.guessed_pass import GuessedPass, Turn, chance_of
 from stepwise.lookahead.turns.guesser import Guess
 from stepwise.lookahead.turns.overlap import Overlaps, Supposition, reply_of, with_ids
 from stepwise.lookahead.turns.transcript import Parsed, ToolCall, Transcript
-from stepwise.run.state import ActualCall, Run
+from stepwise.run.state import ActualCall, Invocation, Run
 from stepwise.runtime.sync_async import Pause
 from stepwise.runtime.threads import SCOUTS, NoThread
 
@@ -100,13 +100,16 @@ class TurnScheduler(Scheduler):
                 return
             if (budget := self._budgets.get(key)) is None:
                 budget = self._budgets[key] = TurnBudget(AGENTS.get(key), step.settings)
-                budget.agent.guesser.note_reads(declared_tools(step.invocation))
+                budget.agent.guesser.note_reads(self._declared_tools(step.invocation))
             self._latest, budget.needed_requests = budget, budget.needed_requests + (not call.retaken)
             messages = list(cast(ChatCall, request.adapter).messages)
             turn = Turn(call.entry, budget, messages, step.scope.tenant, step.invocation.loop.step)
             turn = self._turns.setdefault(call.entry, turn)
             turn.messages, turn.real = messages, True
             self._request_guesses()
+
+    def _declared_tools(self, invocation: Invocation) -> Iterable[str]:
+        return declared_tools(invocation)
 
     def call_answered(self, entry: Entry) -> Pause | None:
         overlapping = bool(self._overlaps.open())

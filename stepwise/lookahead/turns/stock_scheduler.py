@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, cast
 
 from stepwise.calls.context import CallContext
 from stepwise.calls.spec import CallSpec, Effect
+from stepwise.calls.table import Entry
 from stepwise.libraries import copies
 from stepwise.libraries.chat_models import ChatCall
 from stepwise.lookahead.launcher import Launcher
 from stepwise.lookahead.proposals import proposal
 from stepwise.lookahead.record import GraphRecord
-from stepwise.lookahead.scheduler import SENDING_S
 from stepwise.lookahead.simulate.prediction import Prediction
 from stepwise.lookahead.turns.guessed_pass import GuessedPass, Turn
 from stepwise.lookahead.turns.scheduler import TurnScheduler
@@ -25,6 +25,8 @@ from stepwise.scout.findings import PredictedCall, StepAnalysis
 from stepwise.trace.outline import CHARS_PER_TOKEN
 
 LAST_SUPERSTEPS = 4  # before the recursion limit, where the loop may stop or answer for the model
+LONGEST_BUILD_S = 0.04  # of a request, which may also leave by a way that no tap sees
+WRITING_S = 0.001  # from the tap to the socket
 
 
 def scheduler_for(run: Run, record: GraphRecord, calls: list[ActualCall], launcher: Launcher) -> TurnScheduler:
@@ -35,7 +37,10 @@ def scheduler_for(run: Run, record: GraphRecord, calls: list[ActualCall], launch
 
 
 class StockScheduler(TurnScheduler):
-    """The real run's threads add to `_known`, the steps that need no evaluation. Passes add to `_free`."""
+    """The real run's threads add to `_known`, the steps that need no evaluation, and set `_building`.
+
+    Passes add to `_free`.
+    """
 
     def __init__(
         self, run: Run, record: GraphRecord, calls: list[ActualCall], launcher: Launcher, loop: StockLoop
@@ -44,6 +49,7 @@ class StockScheduler(TurnScheduler):
         self._loop = loop
         self._known: set[Step] = set()
         self._free: dict[Hashable, bool] = {}  # by a tool and the names of its arguments; see `StockLoop.is_free`
+        self._building: Entry | None = None  # the real model call, until a pass has waited for it to be sent
         self.tracker.tail = frozenset({loop.model_step})
 
     @property
@@ -68,7 +74,7 @@ class StockScheduler(TurnScheduler):
             self._known.update(steps)
             return None
         writers = self._latest.agent.writers if self._latest else ()
-        if all(_tool_of(step) in writers for step in steps):
+        if all(_tool_of(step) in writers or self._only_reads(step) for step in steps):
             return None  # with no analysis they count as writes
         return self.check_running_steps(invocation, steps[0]) if steps[0].name == TOOLS else None
 
@@ -89,9 +95,12 @@ class StockScheduler(TurnScheduler):
         if call.step not in self._known:
             return super()._tell_the_scout(call, context)
         self.tracker.busy = True
-        self.tracker.busy_until = time.perf_counter() + SENDING_S * (call.own and call.request.kind == "model")
+        self._building = call.entry if call.own and call.request.kind == "model" else None
         self._real_run_waits.set()
         return None
+
+    def _declared_tools(self, invocation: Invocation) -> Iterable[str]:
+        return self._loop.reads if invocation is self.run.root else super()._declared_tools(invocation)
 
     def step_ended(self, step: Step, effect: Effect) -> None:
         self.tracker.record.busy_tools |= bool(step.children) or sum(not call.nested for call in step.calls) > 1
@@ -110,12 +119,14 @@ class StockScheduler(TurnScheduler):
 
     def _guess(self) -> None:
         """Then judge the other tools that the model may call, so that their steps need no evaluation either."""
-        if self._guesses_due:  # the real request is being built, and gets the GIL first
-            time.sleep(max(0.0, self.tracker.busy_until - time.perf_counter()))
+        building, self._building = self._building, None
+        if building:
+            _let_it_be_sent(building)
         super()._guess()
         for turn in list(self._turns.values()):
-            for prospect in turn.guess.calls if turn.guess and not (turn.entry.ended or self._guesses_due) else ():
-                self._is_free({"name": prospect.calls[0].name, "args": prospect.calls[0].args()})
+            for name, arguments in turn.budget.agent.guesser.forms() if turn.real and not turn.entry.ended else ():
+                if not self._guesses_due:
+                    self._is_free({"name": name, "args": arguments})
 
     def _preview(self, turn: Turn, calls: list[dict[str, Any]]) -> bool:
         if not all(map(self._is_free, calls)):
@@ -176,6 +187,14 @@ class StockScheduler(TurnScheduler):
     def _start(self, guessed: GuessedPass, calls: list[PredictedCall]) -> None:
         limit, position = self.run.root.max_concurrency, self.tracker.position
         guessed.start(Prediction(calls, [], [], limit, position, guessing=False, previewing=True, partial=False))
+
+
+def _let_it_be_sent(entry: Entry) -> None:
+    """Wait while a client builds its request. That takes the GIL, and for longer as the conversation grows."""
+    until = time.perf_counter() + LONGEST_BUILD_S
+    while not (entry.sent or entry.ended) and time.perf_counter() < until:
+        time.sleep(WRITING_S)
+    time.sleep(WRITING_S)
 
 
 def _next_request(turn: Turn, added: list[Any]) -> CallSpec:

@@ -26,6 +26,7 @@ MAX_JSON = 50_000
 MAX_VALUES = 300  # of one message
 MAX_VALUE = 300  # characters
 MAX_DEPTH = 6
+USER = ("",)  # see `Transcript.steps`
 
 _WORD = re.compile(r"[#$@/]?\w+(?:[-.@/:+]+\w+)*")
 _PHRASE = re.compile(r'"([^"\n]{2,80})"|`([^`\n]{2,80})`|\b([A-Z][a-z]+(?: [A-Z][a-z]+)+)')
@@ -95,6 +96,10 @@ class Said(NamedTuple):
     tool: str  # whose result it is
     calls: tuple[ToolCall, ...]
 
+    @property
+    def is_prose(self) -> bool:
+        return not self.text.startswith(("{", "["))
+
 
 class Transcript:
     """One request's messages. It belongs to one run, and is dropped with it.
@@ -146,10 +151,23 @@ class Transcript:
         texts = [said.text[:MAX_TEXT].lower() for said in self.said if said.role == "hu"]
         return "".join(texts[-1:]), "\n".join(texts)
 
-    def words(self, index: int, most: int) -> list[str]:
-        """The first different words of a message."""
-        text = self.said[index].text[:MAX_TEXT] if 0 <= index < len(self.said) else ""
-        return list(dict.fromkeys(_LETTERS.findall(text.lower())))[:most]
+    @cached_property
+    def steps(self) -> list[tuple[str, ...]]:
+        """The tools of each message that called any, and `USER` for each of the user's."""
+        steps = (said for said in self.said if said.calls or said.role == "hu")
+        return [tuple(dict.fromkeys(call.name for call in said.calls)) or USER for said in steps]
+
+    def words(self, index: int) -> list[str]:
+        """The words of a message, in lower case and without digits."""
+        return _LETTERS.findall(self._text(index).lower())
+
+    def shapes(self, index: int) -> set[frozenset[str]]:
+        """Which sorts of character each identifier in a message is made of."""
+        words = (word for word in _WORD.findall(self._text(index)) if not word.isalpha())
+        return {frozenset(shape_of(word)) - {"."} for word in words}
+
+    def _text(self, index: int) -> str:
+        return self.said[index].text[:MAX_TEXT] if 0 <= index < len(self.said) else ""
 
     @cached_property
     def _instructions(self) -> str:
