@@ -30,10 +30,13 @@ def timing(tree: SpanTree) -> Timing:
     helped = any(span.how in ("early", "merged") for span in trace.spans)
     # Nothing says how long a pooled or discounted call would have taken alone, so no saving is claimed.
     helped &= not any(span.served and (span.served.pooled is not None or span.served.tier) for span in trace.spans)
+    plain_ms = _plain_ms(tree, unheld) if helped else total
+    if trace.measured_saving_ms is not None:  # no replay sees what made the plain run itself quicker or slower
+        plain_ms = min(plain_ms, total + trace.measured_saving_ms)
     return Timing(
         floor_ms=min(floor_ms, total),  # rounding aside, it already is
         critical_path=critical_path,
-        plain_ms=max(_plain_ms(tree, unheld), total) if helped else total,
+        plain_ms=max(plain_ms, total),
         on_ms=on_ms,
         speculate_ms=None if on_ms is None else min(replay(build(tree, "guessing")).total_ms, on_ms),
     )

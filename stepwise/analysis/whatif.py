@@ -53,7 +53,9 @@ def predict(trace: Trace, conditions: Conditions) -> Trace:
         span.uses = _kept(span.uses, gone, inherited)
     kept = [spans.get(span.id, span) for span in trace.spans if span.id not in gone]
     # The caller's first token and the checkpointer's work were timed on the recorded run's clock.
-    return replace(trace, total_ms=result.total_ms, spans=kept, first_token_ms=None, checkpointing=[])
+    return replace(
+        trace, total_ms=result.total_ms, spans=kept, first_token_ms=None, checkpointing=[], measured_saving_ms=None
+    )
 
 
 def _requests(node: SpanNode) -> Iterator[SpanNode]:

@@ -68,6 +68,7 @@ def compare(
     as_json: AsJson = False,
     speculate: Annotated[bool, typer.Option("--speculate", help="Wrap with speculate=True.")] = False,
     use_async: Annotated[bool, typer.Option("--async", help="Use ainvoke even if no step is async.")] = False,
+    stream: Annotated[bool, typer.Option("--stream", help="Stream the tokens, as a chat service does.")] = False,
 ) -> None:
     """Run a graph plain and wrapped, and compare the two.
 
@@ -88,6 +89,7 @@ def compare(
         live=live,
         speculate=speculate,
         use_async=use_async,
+        stream=stream,
     )
     raise typer.Exit(compare_command(asked, as_json))
 

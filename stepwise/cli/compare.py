@@ -34,6 +34,7 @@ class CompareOptions:
     live: bool = False
     speculate: bool = False
     use_async: bool = False
+    stream: bool = False
 
 
 def compare_command(asked: CompareOptions, as_json: bool) -> int:
@@ -69,17 +70,18 @@ def compare_command(asked: CompareOptions, as_json: bool) -> int:
 
 def _trials(asked: CompareOptions) -> tuple[TrialResult, TrialResult]:
     inputs = load_input(asked.input_file), load_config(asked.config_file), load_context(asked.context_file)
-    recording = Recording(1, asked.target, *inputs, asked.use_async)
+    recording = Recording(1, asked.target, *inputs, asked.use_async, stream=asked.stream)
     off, on = {"mode": "off"}, {"mode": "on"} | ({"speculate": True} if asked.speculate else {})
     if asked.live:
-        return in_a_child(TrialRequest(recording, off, "live")), in_a_child(TrialRequest(recording, on, "live"))
+        plain = in_a_child(TrialRequest(recording, off, "live"))
+        return plain, in_a_child(TrialRequest(recording, on, "live", plain_ms=plain.ms))
     plain = in_a_child(TrialRequest(recording, off, "record"))
     recording = replace(recording, exchanges=plain.exchanges, key_variables=plain.key_variables)
     if asked.record and "error" not in plain.outcome:
         recordings.save(asked.record, recording, tuple(plain.secrets))
     if asked.warm_up:  # the plain side must be as warm as the wrapped one
         plain.ms = in_a_child(TrialRequest(recording, off, "replay", asked.warm_up)).ms
-    return plain, in_a_child(TrialRequest(recording, on, "replay", asked.warm_up))
+    return plain, in_a_child(TrialRequest(recording, on, "replay", asked.warm_up, plain.ms))
 
 
 def _render(report: dict[str, Any], asked: CompareOptions) -> None:

@@ -17,11 +17,14 @@ from stepwise.trace.model import Trace
 WARM_UP = 4  # runs, which pay for imports and show `speculate` which way branches go
 
 
-def replayed(path: Path) -> tuple[Trace, list[str]]:
-    """The trace of today's code on a recording's input and replies, and warnings."""
-    mode = options.load().mode
-    settings = {"mode": "observe" if mode == "off" else mode, "store_traces": False}
-    result = in_a_child(TrialRequest(recordings.load(path), settings, "replay", WARM_UP))
+def replayed(path: Path, *, limits_first_token: bool) -> tuple[Trace, list[str]]:
+    """The trace of today's code on a recording's input and replies, and warnings.
+
+    `limits_first_token` says that the command gave such a budget. The settings may have one too.
+    """
+    given, recording = options.load(), recordings.load(path)
+    settings = {"mode": "observe" if given.mode == "off" else given.mode, "store_traces": False}
+    result = in_a_child(TrialRequest(recording, settings, "replay", WARM_UP))
     assert result.fit
     if result.fit.missing:
         raise StepwiseError(
@@ -30,7 +33,13 @@ def replayed(path: Path) -> tuple[Trace, list[str]]:
         )
     if "error" in result.outcome or not result.trace:
         raise StepwiseError(f"The replay of {path} failed with {result.outcome.get('error', 'no trace')}.")
-    return decode(result.trace, str(path))[0].trace, [f"{path}: {note}" for note in notes(result.fit)]
+    trace, warnings = decode(result.trace, str(path))[0].trace, list(notes(result.fit))
+    if not recording.stream and (limits_first_token or given.budget_of(trace.graph).max_first_token):
+        warnings.append(
+            "It was not streamed, so its first token counts as the end of the run. Make it again with "
+            "`stepwise compare --stream --record`."
+        )
+    return trace, [f"{path}: {warning}" for warning in warnings]
 
 
 def notes(fit: Fit) -> Iterator[str]:

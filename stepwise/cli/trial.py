@@ -27,11 +27,14 @@ from stepwise.graph.recording.decks import Capture, Fit, Playback
 from stepwise.graph.recording.format import Exchange, Recording
 from stepwise.runtime.errors import StepwiseError
 from stepwise.runtime.secrets import environment_secrets, secret_variables
+from stepwise.trace import store
 from stepwise.trace.format import encode
 from stepwise.trace.recorder import listen
 
 STDOUT, STDERR = 1, 2
 PLACEHOLDER_KEY = "placeholder-for-a-replay"
+# With these, `invoke` streams and returns the chunks.
+STREAMING = {"stream_mode": ["messages", "values"], "subgraphs": True}
 # These change a request or where it goes, so no recorded reply would fit. A cache must not keep a replayed answer.
 OFF_IN_A_REPLAY: dict[str, Any] = {
     **dict.fromkeys(("cache_marks", "reuse_prefixes", "warm_prefixes", "pooling", "share_limits"), False),
@@ -48,6 +51,7 @@ class TrialRequest:
     options: dict[str, Any]
     network: Literal["live", "record", "replay"]
     warm_up: int = 0  # runs that come first and are not reported
+    plain_ms: float | None = None  # of the other side. With it, the reported run is stored
 
 
 @dataclass
@@ -99,7 +103,7 @@ def run(trial: TrialRequest) -> TrialResult:
                 deck.rewind()
         if isinstance(deck, Playback):
             sys.addaudithook(deck.note_event)
-        result = _timed(graph, recording, runner)
+        result = _timed(graph, recording, runner, trial.plain_ms)
     if isinstance(deck, Playback):
         result.fit = deck.finish()
     else:
@@ -109,24 +113,34 @@ def run(trial: TrialRequest) -> TrialResult:
     return result
 
 
-def _timed(graph: Any, recording: Recording, runner: asyncio.Runner) -> TrialResult:
+def _timed(graph: Any, recording: Recording, runner: asyncio.Runner, plain_ms: float | None = None) -> TrialResult:
     value, config, fields = copy.deepcopy((recording.input, recording.config, recording.context))
     if graph.checkpointer:
         config["configurable"] = {"thread_id": str(uuid.uuid4())} | config.get("configurable", {})
     context, use_async = context_of(graph, fields), recording.use_async or async_only(graph)
     outcome: dict[str, Any]
-    with listen() as traces:
+    with listen(stored=False) as traces:
         began = time.perf_counter()
         try:
             invoke = graph.ainvoke if use_async else graph.invoke
-            result = invoke(value, config, context=context)
-            outcome = {"result": runner.run(result) if use_async else result}
+            result = invoke(value, config, context=context, **(STREAMING if recording.stream else {}))
+            result = runner.run(result) if use_async else result
+            outcome = {"result": _last_state(result) if recording.stream else result}
         except Exception as error:
             outcome = {"error": describe(error)}
         elapsed_ms = (time.perf_counter() - began) * 1000
     if not traces:
         return TrialResult(elapsed_ms, comparable(outcome))
-    return TrialResult(elapsed_ms, comparable(outcome), traces[-1].id, encode(traces[-1]).decode())
+    trace = traces[-1]
+    if plain_ms is not None:
+        trace.measured_saving_ms = plain_ms - elapsed_ms
+        store.save(trace, graph.channels.settings)
+    return TrialResult(elapsed_ms, comparable(outcome), trace.id, encode(trace).decode())
+
+
+def _last_state(chunks: list[tuple[tuple[str, ...], str, Any]]) -> Any:
+    """The graph's own last values. Tokens are not compared, since steps side by side may mix theirs in any order."""
+    return next((chunk for subgraph, mode, chunk in reversed(chunks) if mode == "values" and not subgraph), None)
 
 
 def main() -> None:

@@ -139,7 +139,8 @@ def _savings(summary: Summary) -> list[Figure]:
         return [Figure("saved", "-", "pools save money, not time: see `stepwise cost`")]
     if estimates.on_saves_ms is None or estimates.speculate_saves_ms is None:
         plain = f"estimated: a plain run would take {duration(estimates.plain_ms)}"
-        return [Figure("saved", duration(summary.saved_ms), plain if summary.saved_ms else "no call was sped up")]
+        none = "no sooner than a plain run" if summary.early_calls or summary.merged_calls else "no call was sped up"
+        return [Figure("saved", duration(summary.saved_ms), plain if summary.saved_ms else none)]
     return [
         Figure("saved", duration(0), "observe mode changes nothing"),
         Figure("", duration(estimates.on_saves_ms), 'estimated saving with mode="on"'),

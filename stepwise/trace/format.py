@@ -10,6 +10,7 @@ makes those defaults part of the format. Readers ignore fields that they do not 
 Version 2 has keyed digests where version 1 had plain ones. A value shows which it is, so version 1 reads as it stands.
 Version 3 adds `billing` to a span and `metadata` to a run. An earlier trace is priced by its three counts of tokens.
 Version 4 adds data dependencies, the first token, and the times of SQL and the checkpointer, which is in the total.
+It also adds the saving that `stepwise compare` measured.
 """
 
 from __future__ import annotations

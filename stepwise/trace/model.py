@@ -134,6 +134,7 @@ class Trace:
     warmed_tokens: int = 0  # prompt tokens that a local model evaluated ahead of the calls
     within_ms: float | None = None  # the deadline, if anyone set one
     first_token_ms: float | None = None  # when the first of an assistant's text entered the caller's stream
+    measured_saving_ms: float | None = None  # only for a run of `stepwise compare`: the plain run's time less its own
     checkpointing: list[tuple[float, float]] = field(default_factory=list)  # when the checkpointer was at work
     drawn: dict[str, str | None] = field(default_factory=dict)  # each step, as "outer/inner", with its file:line
     spans: list[Span] = field(default_factory=list)

@@ -25,17 +25,23 @@ MAX_DECISIONS = 200
 _ATTRIBUTE = re.compile(r"(?:(?<=attribute )|(?<=setting ))(['\"])(.*)\1")
 
 _listeners: dict[object, list[Trace]] = {}
+_withholding: set[object] = set()  # the listeners that store traces themselves
 
 
 @contextmanager
-def listen() -> Iterator[list[Trace]]:
-    """Collect every trace that finishes in this process, on any thread, until the block ends."""
+def listen(*, stored: bool = True) -> Iterator[list[Trace]]:
+    """Collect every trace that finishes in this process, on any thread, until the block ends.
+
+    Without `stored`, none of them goes to the store.
+    """
     key = object()
     _listeners[key] = []
+    _withholding.update(() if stored else [key])
     try:
         yield _listeners[key]
     finally:
         del _listeners[key]
+        _withholding.discard(key)
 
 
 class Recorder:
@@ -131,7 +137,8 @@ class Recorder:
             traces.append(self.trace)
         if self._mirror is not None:
             _guarded(self._mirror.finish)
-        _guarded(store.save, self.trace, self._settings)
+        if not _withholding:
+            _guarded(store.save, self.trace, self._settings)
 
     def _cancel(self, span: Span) -> None:
         span.status = "cancelled"

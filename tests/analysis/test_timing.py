@@ -21,6 +21,13 @@ def test_early_calls_are_put_back_in_line_for_the_plain_time():
     assert list(found.critical_path.items()) == [(4, 300), (6, 100)]
 
 
+@pytest.mark.parametrize(("measured_ms", "saved_ms"), [(None, 100), (150, 100), (60, 60), (-20, 0)])
+def test_the_saving_is_at_most_what_compare_measured(measured_ms, saved_ms):
+    trace = diamond().trace
+    trace.measured_saving_ms = measured_ms
+    assert summarise(trace).saved_ms == saved_ms
+
+
 def test_an_observed_run_estimates_both_modes():
     found = times(observed())
     assert (found.plain_ms, found.floor_ms, found.on_ms, found.speculate_ms) == (500, 400, 400, 300)

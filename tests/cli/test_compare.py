@@ -5,11 +5,14 @@ import pytest
 from langchain_core.messages import AIMessage
 from langgraph.types import Interrupt
 
+from stepwise.cli import trial
 from stepwise.cli.app import app
 from stepwise.gateway.llama.launch import free_port
 from stepwise.graph.compare import comparable, differences
+from stepwise.graph.recording.format import Recording
 from stepwise.trace import store
 from tests.support.server import URL, server
+from tests.support.steps import row, say
 from tests.support.traffic import SLOW_S
 
 APP = """
@@ -55,6 +58,20 @@ def test_each_side_runs_once_from_a_fresh_start(compare, tmp_path, home, name):
     assert (done.returncode, report["equal"]) == (0, True)
     assert (tmp_path / "effects").read_text() == "xx"
     assert [(loaded.trace.id, loaded.trace.speculate) for loaded in store.runs(home)] == [(report["run"], True)]
+    (loaded,) = store.runs(home)
+    assert loaded.trace.measured_saving_ms == pytest.approx(report["plain_ms"] - report["wrapped_ms"], abs=0.01)
+
+
+@pytest.mark.parametrize("use_async", [False, True])
+def test_a_streamed_trial_has_a_first_token_and_its_warm_up_is_not_stored(monkeypatch, home, use_async):
+    monkeypatch.setattr(trial, "load_graph", lambda target: row(row(say("a")).compile(), say("b", "a")).compile())
+    recording = Recording(1, "app:graph", {"question": "why"}, use_async=use_async, stream=True)
+    server.expect()
+    result = trial.run(trial.TrialRequest(recording, {"mode": "on"}, "live", warm_up=1, plain_ms=0.0))
+    assert store.flush(60)
+    (loaded,) = store.runs(home)
+    assert (loaded.trace.id, sorted(result.outcome["result"])) == (result.run, ["a", "b", "log", "question"])
+    assert loaded.trace.first_token_ms < next(span.start_ms for span in loaded.trace.spans if span.name == "step2")
 
 
 def test_a_difference_is_shown_and_exits_1(compare):
@@ -143,11 +160,12 @@ def test_no_request_is_sent_twice_and_the_recording_serves_check_with_no_key(tmp
     assert "PLANTED" not in (tmp_path / "r.json").read_text()
 
     monkeypatch.delenv("SERVICE_API_KEY")
-    assert (
-        app(f"check --replay r.json --max-latency {SLOW_S}s --max-steps 2 --json".split(), standalone_mode=False) == 1
-    )
-    results = json.loads(capsys.readouterr().out)["results"]
-    assert [each["passed"] for each in results] == [False, True]  # so the replay kept the timings
+    budget = f"--max-latency {SLOW_S}s --max-first-token 1h --max-steps 2"
+    assert app(f"check --replay r.json {budget} --json".split(), standalone_mode=False) == 1
+    printed = capsys.readouterr()
+    results = json.loads(printed.out)["results"]
+    assert [each["passed"] for each in results] == [False, True, True]  # so the replay kept the timings
+    assert "compare --stream" in printed.err
     assert (traffic.labels(), traffic.notes) == (
         ["a", "paid", "a", "broken", "streamed", "streamed", "b"],
         ["paid ann"],

@@ -115,10 +115,11 @@ def _sides(
     return earlier, later
 
 
-def _replayed(recordings: Sequence[Path]) -> Iterator[Trace]:
+def _replayed(recordings: Sequence[Path], given: dict[str, Any]) -> Iterator[Trace]:
     from stepwise.cli.replay import replayed  # it imports LangChain, which reading traces does not need
 
-    for trace, warnings in map(replayed, recordings):
+    for path in recordings:
+        trace, warnings = replayed(path, limits_first_token="max_first_token" in given)
         warn(warnings)
         yield trace
 
@@ -129,7 +130,8 @@ def check_command(selection: RunFilter, flags: dict[str, Any], as_json: bool, re
     given |= {name: Duration(given[name]) for name in ("max_latency", "max_first_token") if name in given}
     if recordings and selection != RunFilter():
         raise StepwiseError("--replay checks only the runs that it makes. Leave out the options that select others.")
-    checked = check.check(_replayed(recordings) if recordings else selection.some(settings.home), settings, given)
+    traces = _replayed(recordings, given) if recordings else selection.some(settings.home)
+    checked = check.check(traces, settings, given)
     if as_json:
         print(to_json(checked))
     else:

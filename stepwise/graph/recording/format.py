@@ -90,6 +90,7 @@ class Recording:
         default_factory=list
     )  # the names of the environment variables that held keys
     exchanges: list[Exchange] = field(default_factory=list)
+    stream: bool = False  # the caller took the tokens as they came
 
 
 ADAPTER = TypeAdapter(Recording)
