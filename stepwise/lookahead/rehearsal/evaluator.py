@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -12,11 +13,13 @@ from langgraph.constants import END
 from stepwise.calls.declared import declaration, tapped
 from stepwise.lookahead.record import code_of
 from stepwise.lookahead.simulate.cache import PassCache
+from stepwise.lookahead.simulate.edges import NextSteps
 from stepwise.lookahead.simulate.evaluator import RunEvaluator
 from stepwise.lookahead.tracking import Tracker
-from stepwise.scout.findings import Obstacle
+from stepwise.scout.findings import Obstacle, PredictedCall
+from stepwise.scout.heap import Snapshot
 from stepwise.scout.source import node_of, returns_nothing
-from stepwise.scout.values import MISSING, Unknown
+from stepwise.scout.values import MISSING, Needs, Unknown
 from stepwise.trace.decisions import offers
 from stepwise.trace.decisions.codes import Message
 from stepwise.trace.model import Span
@@ -31,7 +34,8 @@ class RehearsingEvaluator(RunEvaluator):
         taken: the conditions that a guessing pass takes to be true. It takes the others to be false.
         conditions: those that it has had to guess, in order.
         functions: those that were called, by qualified name.
-        whole_steps: those of them that are a step's own.
+        calls_within: by function, the uids of the calls that it made, itself or through others.
+        whole_steps: the functions that are a step's own.
         obstructing: by function, the code in it that was not understood.
         ruled_out: the functions that were seen to write, or were met behind an approval.
     """
@@ -44,6 +48,7 @@ class RehearsingEvaluator(RunEvaluator):
         self.steps, self.taken, self._give_way = steps, taken, give_way
         self.conditions: dict[str, None] = {}
         self.functions: dict[str, FunctionType] = {}
+        self.calls_within: dict[str, set[Hashable]] = {}
         self.whole_steps: set[str] = set()
         self.obstructing: dict[str, list[Obstacle]] = {}
         self.ruled_out: set[str] = set()
@@ -55,22 +60,60 @@ class RehearsingEvaluator(RunEvaluator):
         if self.mode.muted or self.flow.doubts:
             return MISSING
         self.found.forked = self.found.guessable = self.results.wants_guesses = True
-        if not self.guessing:
+        if not self.guessing or place.startswith("router "):
             return MISSING
-        if place.startswith("router "):
-            return self._next_step()
         self.conditions[condition := place.partition("#")[0]] = None
         return condition in self.taken
 
-    def _next_step(self) -> Any:
-        """The step that followed this one in the real run."""
+    def routed(self, route: NextSteps, ends: dict[Any, str] | None) -> NextSteps:
+        """A guessing pass goes where the real run went, whatever it took the router's own conditions to be."""
+        if not self.guessing or self.mode.muted or self.flow.doubts or (followers := self._followers()) is None:
+            return route
+        taken = tuple(name for name in followers if not ends or name in ends.values()) or (END,)
+        return route if route.certain and (route.sends or set(route.names) == set(taken)) else NextSteps(taken)
+
+    def _followers(self) -> list[str] | None:
+        """The steps of the superstep after this step's, in the real run. None if that run never made this visit."""
         _, name, iteration, _ = self.task.uid
         visits = [step for step in self.steps if step.name == name]
         if type(iteration) is not int or iteration >= len(visits):
-            return MISSING
+            return None
         this = visits[iteration]
-        later = (step for step in self.steps if step.parent == this.parent and step.start_ms >= this.end_ms)
-        return next((step.name for step in later if step is not this), END)
+        began = [(step.start_ms - step.queue_ms, step) for step in self.steps if step.parent == this.parent]
+        later = [(at, step) for at, step in began if at >= this.end_ms and step is not this]
+        first_end = min((step.end_ms for _, step in later), default=0.0)
+        return list(dict.fromkeys(step.name for at, step in later if at < first_end))
+
+    @contextmanager
+    def _adding_up_checks(self) -> Iterator[None]:
+        """A hold keeps only its first check, as a live pass runs again at each answer. Here it needs all of theirs."""
+        before = self.position.hold
+        self.position.hold = before._replace(check=None, caught=None)
+        try:
+            yield
+        finally:
+            now = self.position.hold
+            self.position.hold = now._replace(
+                check=_both(before.check, now.check), caught=_both(before.caught, now.caught)
+            )
+
+    def check(self, needs: Needs, message: Message) -> None:
+        with self._adding_up_checks():
+            super().check(needs, message)
+
+    def call_may_fail(self, needs: Needs) -> None:
+        with self._adding_up_checks():
+            super().call_may_fail(needs)
+
+    def converge(self, ends: list[tuple[Any, Snapshot]], doubt: Obstacle) -> Any:
+        with self._adding_up_checks():
+            return super().converge(ends, doubt)
+
+    def admit(self, call: PredictedCall) -> Any:
+        for frame in self.location.frames:
+            if frame.users and frame.function:
+                self.calls_within.setdefault(frame.function, set()).add(call.uid)
+        return super().admit(call)
 
     def declared(self, function: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if type(function) is FunctionType:
@@ -108,3 +151,7 @@ class RehearsingEvaluator(RunEvaluator):
         """The `file:line` of each line of the functions of this bare name."""
         codes = [inspect.unwrap(each).__code__ for each in self.functions.values() if each.__name__ == name]
         return {f"{code.co_filename}:{line}" for code in codes for _, _, line in code.co_lines()}
+
+
+def _both(first: Obstacle | None, second: Obstacle | None) -> Obstacle | None:
+    return first._replace(needs=first.needs | second.needs) if first and second else first or second

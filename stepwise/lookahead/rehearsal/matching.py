@@ -7,7 +7,7 @@ so that call stands for all the spans between its neighbours.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from stepwise.calls.spec import CallSpec
@@ -18,6 +18,7 @@ from stepwise.trace.model import Needs, Span
 
 Visit = tuple[str, int]  # a step's name, and how many times it had run before
 Pair = tuple[list[PredictedCall], list[Span]]
+MadeBy = Callable[[str], Callable[[Span], bool]]  # for a function's bare name, whether it made a call
 
 
 class RealCall(NamedTuple):
@@ -50,16 +51,19 @@ class Matching:
         _spans: by the uid of a predicted call, the spans that it stands for.
     """
 
-    def __init__(self, predicted: list[PredictedCall], real: list[RealCall], lines_of: Callable[[str], set[str]]):
+    def __init__(self, predicted: list[PredictedCall], real: list[RealCall], made_by: MadeBy):
         self._predicted, self._real = predicted, {call.span.id: call for call in real}
         self._spans: dict[Hashable, list[Span]] = {}
         self._calls: dict[int, list[PredictedCall]] = {}
-        for calls, spans in _pairs(predicted, real, lines_of):
+        for calls, spans in _pairs(predicted, real, made_by):
             for call in calls:
                 self._spans.setdefault(call.uid, []).extend(spans)
             self._calls |= dict.fromkeys((span.id for span in spans), calls)
         unmade = sum(call.certain and call.uid not in self._spans for call in predicted)
         self.misfits = unmade + sum(call.span.kind != "tool" and call.span.id not in self._calls for call in real)
+
+    def spans_of(self, uids: Iterable[Hashable]) -> set[int]:
+        return {span.id for uid in uids for span in self._spans.get(uid, ())}
 
     def declared_code(self) -> list[int]:
         """The spans that would be part of a `read_only` function's call."""
@@ -85,13 +89,20 @@ class Matching:
                 since = max(since, passed.get(call.obstacles, span_id))
             if (answers := self._answers(call.needs | (obstacle.needs if obstacle else frozenset()))) is None:
                 return None
-            after |= answers
+            after |= answers | self._looped_before(call)
             if call.request.kind == "function":  # its own requests come one after another
                 after.update(span.id for span in self._spans[call.uid])
         if not guessing:
             since, screening = self._destination_rule(span_id, since)
             after |= screening
         return Needs(sorted(each for each in after if each < span_id), since or None) if since < span_id else None
+
+    def _looped_before(self, call: PredictedCall) -> set[int]:
+        """A request that is not known in full may be built from what a loop of unknown length gathered in its step."""
+        if call.request.key or not call.certain:
+            return set()
+        earlier = self._predicted[: self._predicted.index(call)]
+        return self.spans_of(each.uid for each in earlier if not each.certain and each.uid[0] == call.uid[0])
 
     def _answers(self, uids: frozenset[Hashable], depth: int = 8) -> set[int] | None:
         """The spans of these calls. A declared function that left no span stands for what it needs itself."""
@@ -118,7 +129,7 @@ class Matching:
         return max(since, first), {call.span.id for call in models if call.destination != destination}
 
 
-def _pairs(predicted: list[PredictedCall], real: list[RealCall], lines_of: Callable[[str], set[str]]) -> Iterator[Pair]:
+def _pairs(predicted: list[PredictedCall], real: list[RealCall], made_by: MadeBy) -> Iterator[Pair]:
     tasks: defaultdict[str, dict[Hashable, int]] = defaultdict(dict)
     groups: defaultdict[tuple[Visit, str], list[PredictedCall]] = defaultdict(list)
     for call in predicted:
@@ -131,8 +142,8 @@ def _pairs(predicted: list[PredictedCall], real: list[RealCall], lines_of: Calla
         kind, _, name = sort.partition(" ")
         own = [call.span for call in left if call.visit == visit]
         if kind == "function":
-            lines = lines_of(name)
-            spans = [span for span in own if span.site in lines or (span.kind, span.name) == (kind, name)]
+            is_inside = made_by(name)
+            spans = [span for span in own if is_inside(span) or (span.kind, span.name) == (kind, name)]
             left = [call for call in left if not any(call.span is span for span in spans)]
             each, odd = divmod(len(spans), len(calls))
             if each and not odd:

@@ -12,6 +12,7 @@ import hashlib
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -34,7 +35,7 @@ from stepwise.scout.state import StepContext
 from stepwise.settings.options import Settings
 from stepwise.trace import rehearsals
 from stepwise.trace.decisions import offers
-from stepwise.trace.model import Trace
+from stepwise.trace.model import Span, Trace
 from stepwise.trace.rehearsals import Declarable, Rehearsal, RunShape, Variant
 
 CPU_S = 1.0
@@ -44,7 +45,8 @@ MAX_SPANS = 400
 LEAST_SLACK_MS = 20
 MAX_CANDIDATES = 3
 MAX_FLIPS = 6  # conditions that are tried both ways
-LIFTABLE = {"effect", "not-understood", "handler", "undecided", "new-destination", "screening"}
+# A guess does not pass a sleep, but it may take the branch that has none.
+LIFTABLE = {"effect", "not-understood", "handler", "undecided", "new-destination", "screening", "sleep"}
 
 
 def rehearse(run: Run, start: Superstep, requests: dict[int, CallSpec]) -> None:
@@ -89,7 +91,12 @@ class _Pass(NamedTuple):
 
 
 class _Passes:
-    """The passes over one run. `_taken` holds the conditions that are thought to have been true in it."""
+    """The passes over one run.
+
+    Fields:
+        _taken: the conditions that are thought to have been true in it.
+        _within: by a function's bare name, the spans of its calls. A pass that declares it does not see those.
+    """
 
     def __init__(self, run: Run, start: Superstep, requests: dict[int, CallSpec], shape: RunShape) -> None:
         self._run, self._start, self._shape = copy.copy(run), start, shape
@@ -100,6 +107,7 @@ class _Passes:
         self._calling = {step.name for step in self._steps if step.id in parents}
         self._deadline = time.thread_time() + CPU_S
         self._taken: frozenset[str] = frozenset()
+        self._within: dict[str, set[int]] = {}
         self._give_up_at: float | None = None  # set once the process is ending
 
     def _give_way(self) -> None:
@@ -114,6 +122,9 @@ class _Passes:
         plain = self._pass([], speculate=False)
         guessing = self._guessing_pass([])
         variants = [self._variant(each, []) for each in (plain, guessing)]
+        best = min(guessing, plain, key=lambda each: each.misfits)
+        for name, uids in best.evaluator.calls_within.items():
+            self._within.setdefault(name.rpartition(".")[2], set()).update(best.matching.spans_of(uids))
         writers = plain.evaluator.ruled_out | guessing.evaluator.ruled_out
         found = {
             one.name: dataclasses.replace(one, writes=one.writes or one.name in writers)
@@ -174,4 +185,8 @@ class _Passes:
         simulator = Simulator(tracker, guessing=speculate)
         prediction = simulator.prediction_of(r, partial(supersteps.follow, walk_from(r, start)))
         self._deadline += r.budget.uncharged_s  # parsing source, which no later pass or run repeats
-        return _Pass(r, prediction, Matching(prediction.calls, self._real, r.lines_of))
+        return _Pass(r, prediction, Matching(prediction.calls, self._real, partial(self._made_by, r)))
+
+    def _made_by(self, r: RehearsingEvaluator, name: str) -> Callable[[Span], bool]:
+        lines, within = r.lines_of(name), self._within.get(name, ())
+        return lambda span: span.site in lines or span.id in within

@@ -28,6 +28,7 @@ from stepwise.lookahead import safety
 from stepwise.lookahead.record import MAX_FUEL, SHORT_STEP, code_of
 from stepwise.lookahead.simulate import branch_history
 from stepwise.lookahead.simulate.cache import PassCache
+from stepwise.lookahead.simulate.edges import NextSteps
 from stepwise.lookahead.tracking import TrackedStep, Tracker
 from stepwise.run.state import ActualCall
 from stepwise.scout import calling
@@ -189,6 +190,10 @@ class RunEvaluator(Evaluator):
         if likely is not MISSING and not self.flow.doubts:
             self.results.wants_guesses = self.found.guessable = True
         return likely if self.guessing and not self.flow.doubts else MISSING
+
+    def routed(self, route: NextSteps, ends: dict[Any, str] | None) -> NextSteps:
+        """Where a router with this path map leads. A rehearsal knows better than the evaluation."""
+        return route
 
     def call_path(self) -> Hashable:
         return *self.location.path, self.location.site.line if self.location.site else 0

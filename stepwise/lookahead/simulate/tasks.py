@@ -199,7 +199,7 @@ def _route(
             r.decided(place, route.names[0])
         elif not route.certain and type(likely := r.likely(place)) is str:
             route = NextSteps((likely,))
-        return Output(route=route)
+        return Output(route=r.routed(route, spec.ends))
 
     given = _router_input(walk, router, values, output)
     routed: Output = shared_memory.evaluate(

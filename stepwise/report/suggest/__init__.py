@@ -26,13 +26,16 @@ from stepwise.trace.prices import Prices
 
 
 def suggest(traces: Sequence[Trace], settings: Settings, *, by_money: bool = False) -> Advice:
-    prices, advice = Prices(settings), Advice(runs=len(traces))
-    own = sorted((trace for trace in traces if not trace.source), key=lambda trace: trace.started_at)
+    traffic = [trace for trace in traces if trace.measured_saving_ms is None]
+    own = sorted((trace for trace in traffic if not trace.source), key=lambda trace: trace.started_at)
+    prices, advice = Prices(settings), Advice(runs=len(traffic))
     runs = [AnalysedRun(trace, prices) for trace in own]
-    if len(own) < len(traces):
+    if len(traffic) < len(traces):
+        advice.notes.append("Runs made by `stepwise compare` are not the app's traffic, so they are left out.")
+    if len(own) < len(traffic):
         advice.notes.append("Another tool's traces do not show what a call waited for, so they are left out.")
-    # A declaration holds for every graph that reads the file, so what any of them shows can rule it out.
-    vetoes = Vetoes(own)
+    # A declaration holds for every graph that reads the file, so what any run of any of them shows can rule it out.
+    vetoes = Vetoes(trace for trace in traces if not trace.source)
     graphs = [
         GraphRuns(name, its, settings) for (name, *_), its in grouped(runs, lambda run: identity(run.trace)).items()
     ]

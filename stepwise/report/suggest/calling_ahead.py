@@ -18,6 +18,7 @@ from stepwise.report.text import counted, duration, listed
 from stepwise.settings import patterns
 from stepwise.settings.options import names_step
 from stepwise.trace.decisions.offers import READING_METHODS, Vetoes, asks_a_model
+from stepwise.trace.decisions.scout import OUT_OF_TIME
 from stepwise.trace.model import Trace
 from stepwise.trace.rehearsals import Declarable
 
@@ -40,11 +41,25 @@ RISKS = {
 
 
 def advise(advice: Advice, graph: GraphRuns, vetoes: Vetoes) -> None:
-    if any(run.trace.status in ("ok", "paused") for run in graph.runs):
+    if _observed_in_part(graph):
+        advice.notes.append(
+            f'In each observed run of {graph.graph} the scout used up its CPU time, so what mode = "on" saves, and '
+            "what a declaration or `speculate` would add, is unknown. Record a few runs in that mode."
+        )
+    elif any(run.trace.status in ("ok", "paused") for run in graph.runs):
         _Chooser(advice, graph, vetoes).choose()
     else:
         advice.notes.append(f"No run of {graph.graph} finished, so none can be replayed.")
         _withhold_guessing(advice, graph)
+
+
+def _observed_in_part(graph: GraphRuns) -> bool:
+    """Whether it was only observed, and never to its end. Mode "on" evaluates less, and may find much more."""
+    scouted = [run.trace for run in graph.runs if run.trace.scout_ms or run.trace.mode != "observe"]
+    return bool(scouted) and all(
+        trace.mode == "observe" and any(each.reason == OUT_OF_TIME.reason for each in trace.decisions)
+        for trace in scouted
+    )
 
 
 def _withhold_guessing(advice: Advice, graph: GraphRuns) -> bool:
@@ -102,8 +117,8 @@ class _Chooser:
             self._given |= {SPECULATE}
             if not self._graph.settings.speculate:
                 self._advice.notes.append(
-                    f"The latest run of {self._graph.graph} used speculate, so it is taken to be on. If only "
-                    "`compare --speculate` set it, add `speculate = true` to stepwise.toml, or record another run."
+                    f"The latest run of {self._graph.graph} used speculate, so it is taken to be on. If that was "
+                    "only a trial, add `speculate = true` to stepwise.toml, or record another run."
                 )
         elif not _withhold_guessing(self._advice, self._graph) and len(self._graph.runs) >= FEWEST_RUNS_TO_GUESS:
             decisions = (each for run in self._runs for each in run.run.trace.decisions)
@@ -145,6 +160,8 @@ class _Chooser:
 
     def choose(self) -> None:
         kept = frozenset(self._sites)
+        for option in self._sites:  # one that does harm would make the others seem useless
+            kept -= {option} if is_worth(self._saving_ms(kept - {option}) - self._saving_ms(kept), 0) else set()
         for option in self._sites:
             kept = kept if self._adds(option, kept) else kept - {option}
         for option in filter(kept.__contains__, self._sites):

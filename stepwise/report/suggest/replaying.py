@@ -111,9 +111,17 @@ class ReplayedRun:
         for span in spans:
             if span.how == "merged" or (span.how == "early" and not needs.get(span.id)):
                 needs[span.id] = span.needs
+            elif span.how == "early" and (own := needs[span.id]):
+                needs[span.id] = self._borne_out(span, own)
             elif observed and not span.pattern:
                 needs.setdefault(span.id, span.needs)
         return needs
+
+    def _borne_out(self, span: Span, needs: Needs) -> Needs:
+        """An early call's needs, without the calls that it was seen not to wait for."""
+        spans = self._shape.spans
+        ended = (each for each in needs.after if spans[self._shape.positions[each]].end_ms <= span.start_ms)
+        return Needs(list(ended), needs.since)
 
     def _variant(self, options: Options, guessing: bool) -> Variant:
         """The variant with the most of the chosen functions, and no other."""

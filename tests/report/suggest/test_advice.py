@@ -10,15 +10,17 @@ import typer
 
 from stepwise import StepwiseError
 from stepwise.cli.app import app
+from stepwise.report.analysed import AnalysedRun
 from stepwise.report.audit import audit
 from stepwise.report.suggest import suggest
 from stepwise.report.suggest.accepting import accept
+from stepwise.report.suggest.replaying import ReplayedRun
 from stepwise.report.suggest.suggestion import Suggestion
 from stepwise.settings import options
 from stepwise.trace import rehearsals, store
 from stepwise.trace.decisions import offers
 from stepwise.trace.decisions.learner import WOULD_LEARN
-from stepwise.trace.decisions.scout import HTTP_UNDECLARED
+from stepwise.trace.decisions.scout import HTTP_UNDECLARED, OUT_OF_TIME
 from stepwise.trace.model import Needs
 from stepwise.trace.served import Served
 from tests.analysis.traces import Run, observed
@@ -61,6 +63,36 @@ def test_the_saving_is_that_of_a_replay(rehearsed):
     rehearsed.write_text("{")
     found = advice(shopping())
     assert found.suggestions == [] and "could not be tried" in found.notes[0]
+
+
+def test_a_run_made_by_compare_is_not_traffic(rehearsed):
+    compared = shopping()
+    compared.trace.measured_saving_ms, compared.trace.speculate = 0.0, True
+    found = advice(shopping(), shopping(), compared)
+    assert (found.runs, found.notes) == (2, [found.notes[0]]) and "`stepwise compare`" in found.notes[0]
+    assert "2 of 2 runs" in found.suggestions[0].evidence
+
+
+def test_nothing_is_promised_from_runs_that_the_scout_could_not_observe_to_their_end(rehearsed):
+    run = shopping()
+    run.trace.mode, run.trace.scout_ms = "observe", 500
+    assert advice(run).suggestions
+    run.trace.decisions.append(OUT_OF_TIME.at("price"))
+    assert advice(run).suggestions == [] and "is unknown" in advice(run).notes[0]
+
+
+def test_a_guess_is_not_credited_with_what_went_early_without_one(home):
+    run = Run()
+    first = run.asking("one", 0, 100)
+    second = run.asking("two", 100, 101, (1, 101), how="early", needs=Needs())
+    shape = rehearsals.RunShape(run.trace)
+    variants = [
+        rehearsals.Variant([], guessing, shape.stored({second.id: Needs([] if guessing else [first.id])}))
+        for guessing in (False, True)
+    ]
+    rehearsals.save(home, shape, rehearsals.Rehearsal(1, "", [], variants))
+    replayed = ReplayedRun(AnalysedRun(run.trace, None), home, set())
+    assert replayed._needs(frozenset())[second.id] == Needs()
 
 
 def test_a_pattern_answers_for_every_request_that_it_would_match(rehearsed):

@@ -4,8 +4,10 @@ import json
 import os
 import socket
 import sqlite3
+import time
 from contextlib import closing
 
+import httpx
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, StateGraph
@@ -16,10 +18,11 @@ from stepwise.cli.app import app
 from stepwise.graph.explain import explain
 from stepwise.lookahead.rehearsal import rehearse
 from stepwise.report.suggest import suggestion
-from stepwise.trace import store
+from stepwise.trace import rehearsals, store
+from stepwise.trace.model import Needs
 from tests.support.harness import compare
 from tests.support.server import URL, server
-from tests.support.steps import State, ask, decide, look, row, say, search, write
+from tests.support.steps import State, ask, decide, look, row, say, search, search_url, write
 
 pytestmark = pytest.mark.rehearsed
 SEARCHES = f"GET {URL}/search?*"
@@ -84,6 +87,43 @@ def test_a_branch_that_always_goes_one_way_is_worth_a_guess(command):
     record(builder.add_conditional_edges("judge", lambda state: "answer" if state["a"] else END, ["answer", END]))
     (found,) = offered(command).values()
     assert (found["setting"], found["value"]) == ("speculate", True)
+
+
+def kept_rehearsal(home):
+    (loaded, *_) = store.runs(home)
+    shape = rehearsals.RunShape(loaded.trace)
+    return shape, rehearsals.load(home, shape)
+
+
+def test_a_rehearsal_follows_the_run_through_a_router_whose_sides_make_the_same_calls(home):
+    builder = StateGraph(State).add_node("judge", decide("a")).add_node("answer", say("c")).add_edge(START, "judge")
+    builder.add_node("wait", lambda state: time.sleep(60)).add_node("go", lambda state: None)
+    builder.add_conditional_edges("judge", lambda state: "go" if state["a"] else "wait")
+    record(builder.add_edge("wait", "answer").add_edge("go", "answer"), runs=1)
+    shape, rehearsal = kept_rehearsal(home)
+    assert [span.name for span in shape.spans if span.kind == "step"] == ["answer", "go", "judge"]
+    (guessing,) = [variant for variant in rehearsal.variants if variant.speculate]
+    assert list(guessing.needs.values()) == [Needs(), Needs()]  # the sleep on the other side would hold the second
+
+
+def test_a_call_waits_for_every_check_before_it(home):
+    def gather(state):
+        for topic in "abc":
+            httpx.get(search_url(f"{topic} {state['question']}")).raise_for_status()
+
+    record(row(gather), runs=1)
+    _, rehearsal = kept_rehearsal(home)
+    assert [len(needs.after) for needs in rehearsal.variants[0].needs.values()] == [0, 1, 2]
+
+
+def article(title):
+    found = search(title)
+    return article(found) if found == "moved" else found
+
+
+def test_a_function_whose_helper_sends_its_requests_is_offered(command):
+    record(row(lambda state: {"c": [article(f"{topic} {state['question']}") for topic in "ab"]}), runs=1)
+    assert offered(command)[f"{__name__}.article"]["requires"] == []
 
 
 def ping():
