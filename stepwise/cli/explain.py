@@ -17,6 +17,9 @@ from stepwise.graph.explain import ExplainedCall, Explanation, explain
 from stepwise.graph.loading import load_graph
 from stepwise.report import declined
 from stepwise.report.text import console, counted, say
+from stepwise.trace.decisions.scout import HTTP_UNDECLARED
+
+_UNDECLARED_GET = HTTP_UNDECLARED.filled(method="GET").reason
 
 
 def explain_command(
@@ -96,6 +99,8 @@ def _render(out: Console, found: Explanation) -> None:
         say(out, "What holds calls back", style="bold")
     for cause in declined.causes(found.decisions):
         declined.draw(out, cause, with_code=True)
+    if any(each.reason == _UNDECLARED_GET and not each.fix for each in found.decisions):
+        say(out, "A GET with no fix may act, or its URL is not known yet. After a run, try `stepwise suggest`.")
     if found.parts:
         explain_agent.draw(out, found.parts)
     elif not found.complete:

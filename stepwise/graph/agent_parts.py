@@ -7,10 +7,12 @@ tool on unknown arguments, and each hook on an example conversation.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from langchain_core.messages import AIMessage, HumanMessage
 
+from stepwise.graph.agent_wrappers import evaluate_wrapper, wrappers_of
 from stepwise.libraries.messages import pending_message
 from stepwise.libraries.runnables import Mode
 from stepwise.lookahead.dependencies import decision_of
@@ -21,6 +23,7 @@ from stepwise.lookahead.simulate.primitives import walk_from_start
 from stepwise.lookahead.simulate.walk import SimulatedTask
 from stepwise.run.compat import TOOL_CALL_WITH_CONTEXT
 from stepwise.scout.values import MISSING, Unknown
+from stepwise.trace.decisions import offers
 from stepwise.trace.decisions.causes import UNREAD, without_knock_ons
 from stepwise.trace.model import Decision
 
@@ -47,7 +50,8 @@ def agent_parts(graph: Any, given: Any, mode: Mode, evaluate: Evaluate) -> list[
         for name in graph.nodes
         if name.endswith((".before_agent", ".before_model", ".after_model", ".after_agent"))
     ]
-    if "messages" not in graph.channels or not (hooks or any(tools.values())):
+    wrappers = wrappers_of(graph, is_async=mode.is_async)
+    if "messages" not in graph.channels or not (hooks or wrappers or any(tools.values())):
         return []
 
     def alone(step: str, tool: str | None) -> Prediction:
@@ -64,11 +68,16 @@ def agent_parts(graph: Any, given: Any, mode: Mode, evaluate: Evaluate) -> list[
         return evaluate(run)
 
     parts = [_part("tool", tool, alone(step, tool)) for step, names in tools.items() for tool in names or ()]
-    return parts + [_part("hook", hook, alone(hook, None)) for hook in hooks]
+    parts += [_part("hook", hook, alone(hook, None)) for hook in hooks]
+    return parts + [
+        _part("hook", name, evaluate(partial(evaluate_wrapper, graph, name, method, given, _ANSWER)))
+        for name, method in wrappers.items()
+    ]
 
 
 def _part(kind: Literal["tool", "hook"], name: str, found: Prediction) -> AgentPart:
-    decisions = without_knock_ons(map(decision_of, found.obstacles))
+    vetted = offers.vetted(map(decision_of, found.obstacles), offers.steps_ruled_out(found.obstacles))
+    decisions = without_knock_ons(vetted)
     graver: list[tuple[Does, tuple[str, ...]]] = [
         ("pauses", ("interrupt",)),
         ("has an effect", _EFFECTS),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import time
 import typing
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -15,12 +14,14 @@ from pydantic import BaseModel
 
 from stepwise.graph.agent_parts import AgentPart, agent_parts
 from stepwise.graph.loading import context_of
+from stepwise.graph.request_patterns import RequestPatterns
 from stepwise.graph.wiring import gateway_for
 from stepwise.graph.wrapper import wrap
 from stepwise.libraries.runnables import Mode
 from stepwise.lookahead.dependencies import decision_of, needed, why_not
 from stepwise.lookahead.record import GraphRecord
 from stepwise.lookahead.simulate import supersteps
+from stepwise.lookahead.simulate.cache import PassCache
 from stepwise.lookahead.simulate.evaluator import RunEvaluator
 from stepwise.lookahead.simulate.passes import Simulator
 from stepwise.lookahead.simulate.prediction import Prediction
@@ -30,6 +31,7 @@ from stepwise.lookahead.tracking import Tracker
 from stepwise.run.annotations import Annotations
 from stepwise.run.state import Run
 from stepwise.scout.findings import PredictedCall
+from stepwise.scout.state import StepContext
 from stepwise.trace.decisions import offers
 from stepwise.trace.decisions.causes import without_knock_ons
 from stepwise.trace.model import Decision
@@ -56,6 +58,17 @@ class Explanation(NamedTuple):
     parts: list[AgentPart]  # an agent's tools and hooks
 
 
+class _ExplainingEvaluator(RunEvaluator):
+    """One pass of `explain`, which also notes the patterns of undeclared requests."""
+
+    def __init__(self, tracker: Tracker, patterns: RequestPatterns, *, guessing: bool) -> None:
+        super().__init__(tracker, PassCache(), tracker.run.settings, MAX_CPU_S, guessing=guessing, previewing=False)
+        self._patterns = patterns
+
+    def undeclared_get(self, url: Any) -> None:
+        self._patterns.note(self, url)
+
+
 def explain(graph: Any, given: Any = None, *, config: Any = None, context: Any = None) -> Explanation:
     """Predict a run on `given`, or on an example input, both by default and with guessing."""
     graph = graph.with_config(config) if config else graph
@@ -63,41 +76,46 @@ def explain(graph: Any, given: Any = None, *, config: Any = None, context: Any =
     marked = wrap(graph).channels
     run = Run(marked.name, marked.settings, None, gateway_for, Annotations())
     made_up: dict[str, Any] = {} if given is not None else _example(graph, ())
-    prediction = _predict(run, graph, made_up if given is None else given, runtime, guessing=False)
+    patterns = RequestPatterns()
+    evaluate = partial(_evaluate, run, graph, runtime, patterns)
+    prediction = evaluate(partial(_follow, graph, made_up if given is None else given))
     # A key that a step cannot do without must be part of the input.
     while given is None and (missing := _missing_key(prediction, graph, made_up)):
         made_up = _example(graph, (*made_up, missing))
-        prediction = _predict(run, graph, made_up, runtime, guessing=False)
-    guessing = _predict(run, graph, made_up if given is None else given, runtime, guessing=True)
+        prediction = evaluate(partial(_follow, graph, made_up))
+    guessing = evaluate(partial(_follow, graph, made_up if given is None else given), guessing=True)
     obstacles = [obstacle for call in prediction.calls if call.behind and (obstacle := why_not(call))]
     obstacles += [obstacle for obstacle in prediction.obstacles if obstacle.code != "effect"]
     vetted = offers.vetted(dict.fromkeys(map(decision_of, obstacles)), offers.steps_ruled_out(prediction.obstacles))
-    decisions = without_knock_ons(vetted)
-    evaluate = partial(_evaluate, run, graph, runtime, guessing=False)
+    decisions = [patterns.filled_in(each) for each in without_knock_ons(vetted)]
     parts = agent_parts(graph, made_up if given is None else given, _mode(graph), evaluate)
+    parts = [part._replace(cause=part.cause and patterns.filled_in(part.cause)) for part in parts]
     return Explanation(_waves(prediction), _waves(guessing), decisions, prediction.ended, made_up, parts)
 
 
-def _predict(run: Run, graph: Any, given: Any, runtime: Runtime[Any], *, guessing: bool) -> Prediction:
-    def follow(r: RunEvaluator) -> None:
-        if START not in graph.nodes:
-            walk = GraphWalk(r, graph, graph.channels, (), "")
-            walk.tasks, walk.is_async = [SimulatedTask(next(iter(graph.nodes)), given)], _mode(graph).is_async
-        else:
-            walk = walk_from_start(r, graph, given, _mode(graph), {}, ())
-        supersteps.follow(walk)
-
-    return _evaluate(run, graph, runtime, follow, guessing=guessing)
+def _follow(graph: Any, given: Any, r: RunEvaluator) -> None:
+    if START not in graph.nodes:
+        walk = GraphWalk(r, graph, graph.channels, (), "")
+        walk.tasks, walk.is_async = [SimulatedTask(next(iter(graph.nodes)), given)], _mode(graph).is_async
+    else:
+        walk = walk_from_start(r, graph, given, _mode(graph), {}, ())
+    supersteps.follow(walk)
 
 
 def _evaluate(
-    run: Run, graph: Any, runtime: Runtime[Any], work: Callable[[RunEvaluator], Any], *, guessing: bool
+    run: Run,
+    graph: Any,
+    runtime: Runtime[Any],
+    patterns: RequestPatterns,
+    work: Callable[[RunEvaluator], Any],
+    *,
+    guessing: bool = False,
 ) -> Prediction:
-    simulator = Simulator(Tracker(run, GraphRecord()), guessing=guessing)
-    r = simulator.evaluator(run.settings, time.thread_time() + MAX_CPU_S)
-    config = {"recursion_limit": 10_000, **(graph.config or {})}
-    r.context = r.context._replace(config=config_for_steps(config, []), runtime=runtime, loop=None)
-    return simulator.prediction_of(r, partial(work, r))
+    tracker = Tracker(run, GraphRecord())
+    r = _ExplainingEvaluator(tracker, patterns, guessing=guessing)
+    config = config_for_steps({"recursion_limit": 10_000, **(graph.config or {})}, [])
+    r.context = StepContext(handler_verdicts=r.cache.handler_verdicts, config=config, runtime=runtime)
+    return Simulator(tracker, guessing=guessing).prediction_of(r, partial(work, r))
 
 
 def _mode(graph: Any) -> Mode:

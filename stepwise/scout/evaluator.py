@@ -90,6 +90,9 @@ class Evaluator(Branching):
     def no_source(self, function: Any) -> Unknown:
         return self.effect(reasons.NO_SOURCE.filled(function=f"{function.__module__}.{function.__qualname__}"))
 
+    def undeclared_get(self, url: Any) -> None:
+        """Called at a GET that is no known read. Only `explain` wants its URL, which no trace may hold."""
+
     def pause(self) -> None:
         """Called every so often, to let other threads run."""
 

@@ -3,9 +3,19 @@
 import inspect
 import io
 
+import httpx
+import pytest
 import sqlalchemy
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, after_agent, before_model
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    HumanInTheLoopMiddleware,
+    after_agent,
+    before_model,
+    dynamic_prompt,
+    wrap_model_call,
+    wrap_tool_call,
+)
 from langchain_core.tools import tool
 from rich.console import Console
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, sessionmaker
@@ -14,9 +24,10 @@ import stepwise
 from stepwise.cli import explain_agent
 from stepwise.graph.explain import explain
 from stepwise.trace.decisions.causes import grouped, without_knock_ons
+from stepwise.trace.decisions.offers import declared_by
 from stepwise.trace.model import Decision
 from tests.support.releases import needs_known_tool_node
-from tests.support.steps import ask, llm, row, search, write
+from tests.support.steps import SEARCHES, URL, ask, llm, row, say, search, write
 
 
 class Base(DeclarativeBase):
@@ -105,7 +116,7 @@ def test_explain_says_what_each_tool_and_hook_of_an_agent_does():
 
     approval = HumanInTheLoopMiddleware({"refund": True})
     parts = explain(create_agent(llm, [double, price, refund, orders], middleware=[look, approval, title])).parts
-    assert {part.name: part.does for part in parts} == {
+    assert {part.name: part.does for part in parts if ".wrap_" not in part.name} == {
         "double": "computes",
         "price": "reads",
         "refund": "has an effect",
@@ -121,3 +132,52 @@ def test_explain_says_what_each_tool_and_hook_of_an_agent_does():
     assert "The run waits for title.after_agent" in text
     assert "read_only" not in text
     assert explain_agent.lead(parts).endswith("1 of its 4 tools can start early.")
+
+
+@needs_known_tool_node
+def test_explain_says_what_each_wrapper_of_the_model_and_the_tools_does():
+    @tool
+    def double(text: str) -> str:
+        """It computes."""
+        return text * 2
+
+    @dynamic_prompt
+    def brief(request):
+        return f"Be brief about {len(request.messages)} messages."
+
+    @wrap_model_call
+    def screen(request, handler):
+        return handler(request.override(system_prompt=ask("screen " + request.messages[-1].content)))
+
+    @wrap_tool_call
+    def audit(request, handler):
+        write(request.tool_call["name"])
+        return handler(request)
+
+    class Passing(AgentMiddleware):
+        async def awrap_tool_call(self, request, handler):
+            return await handler(request)
+
+    parts = explain(create_agent(llm, [double], middleware=[brief, screen, audit, Passing()])).parts
+    assert [(part.name, part.does) for part in parts if part.kind == "hook"] == [
+        ("brief.wrap_model_call", "computes"),
+        ("screen.wrap_model_call", "asks a model"),
+        ("audit.wrap_tool_call", "has an effect"),
+        ("Passing.wrap_tool_call", "computes"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("get", "pattern"),
+    [
+        (lambda state: search(state["question"]), SEARCHES),
+        (lambda state: httpx.get(f"{URL}/orders/{state['question']}/lines"), f"GET {URL}/orders/*/lines"),
+        (lambda state: httpx.get(f"{URL}/orders/cancel"), None),
+        (lambda state: httpx.get(f"https://{state['question']}.invalid/orders"), None),
+        (lambda state: httpx.get(f"{URL}/orders/{state['a']}"), None),
+    ],
+)
+def test_explain_gives_a_requests_own_pattern_or_none(get, pattern):
+    graph = row(say("a"), lambda state: {"b": get(state)}, say("c")).compile()
+    (found,) = [each for each in explain(graph, {"question": "ann"}).decisions if each.code == "effect"]
+    assert declared_by(found.fix) == pattern

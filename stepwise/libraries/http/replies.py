@@ -94,7 +94,7 @@ def pending(
         return PredictedResponse(client, request, r.predict(request, needs, partial(Unknown, None)), awaits=awaits)
     if needs:
         r.predict(request, needs, partial(Unknown, None))  # so that the step is evaluated again when they arrive
-    return write(r, method)
+    return write(r, method, url)
 
 
 def predict(
@@ -109,7 +109,7 @@ def predict(
 ) -> Any:
     """A request that is known in full. `session` is the client, if it keeps cookies for later requests."""
     if not (read := known(r, sent.method, sent.url)):
-        return write(r, sent.method)
+        return write(r, sent.method, sent.url)
     if sent.hooked or sent.body is None:
         raise NotUnderstood("this HTTP client or request body")
     call = wire.HttpRead(client, sent, send)
@@ -139,8 +139,10 @@ def predict(
     return r.after_call(response, r.predict(request, frozenset(), partial(Unknown, None)))
 
 
-def write(r: Evaluator, method: Any) -> Any:
+def write(r: Evaluator, method: Any, url: Any = None) -> Any:
     name = method.upper() if type(method) is str else "request"
+    if name == "GET":
+        r.undeclared_get(url)
     r.effect((reasons.HTTP_UNDECLARED if name == "GET" else reasons.HTTP_WRITE).filled(method=name))
     r.position.behind = True  # the real run waits for the reply, so a guessed call after it gains by going now
     return Unknown(fields=HARMLESS)  # reading its reply changes nothing more

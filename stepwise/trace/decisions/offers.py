@@ -190,17 +190,20 @@ class Vetoes:
         for span in trace.spans:
             if span.pattern:
                 requests.setdefault(span.site, set()).add(span.pattern)
-        return [self._shown(each, requests.get(each.site)) for each in trace.decisions]
+        return [self._shown(each, requests.get(each.site, ())) for each in trace.decisions]
 
-    def _shown(self, decision: Decision, sent: set[str] | None) -> Decision:
+    def declaration_of(self, requests: Iterable[str]) -> str | None:
+        """The line that declares those of these patterns that may be offered, or None if there is none."""
+        allowed = '", "'.join(sorted(pattern for pattern in requests if not self.of_request(pattern)))
+        template = HTTP_UNDECLARED.fix or ""
+        return template.replace(declared_by(template) or "", allowed) if allowed else None
+
+    def _shown(self, decision: Decision, sent: Iterable[str]) -> Decision:
         if (name := declared_by(decision.fix)) is None or decision.fix is None:
             return decision
         if decision.fix != HTTP_UNDECLARED.fix:
             return replace(decision, fix=None) if self.of_function(name) else decision
-        if sent is None:
-            return replace(decision, fix=None) if self.of_step(decision.step) else decision
-        allowed = sorted(pattern for pattern in sent if not self.of_request(pattern))
-        return replace(decision, fix=decision.fix.replace(name, '", "'.join(allowed)) if allowed else None)
+        return replace(decision, fix=self.declaration_of(sent))
 
 
 def _with_owners(trace: Trace) -> Iterator[tuple[Span, str, str]]:
