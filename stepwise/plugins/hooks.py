@@ -42,6 +42,7 @@ class Finding:
     evidence: str | None = None  # what in the traces shows it
     layer: Literal["steps", "context", "distance", "other"] = "other"  # an audit lists them in this order
     graph: str | None = None
+    runs: int | None = None  # how many runs its savings are the mean of
 
 
 class EndpointError(StepwiseError):

@@ -23,6 +23,13 @@ def saving(finding: Finding) -> str:
     return " and ".join(gains + ([money(finding.saving_usd)] if finding.saving_usd else []))
 
 
+def basis(finding: Finding) -> str:
+    """What a saving is of. One run's differs from the mean of many, so every report says which it gives."""
+    if finding.runs is None:
+        return "a run"
+    return "in this run" if finding.runs == 1 else f"on average over {finding.runs:,} runs"
+
+
 def render(out: Console, traces: Sequence[Trace], findings: Sequence[Finding]) -> None:
     graphs = dict.fromkeys(trace.graph for trace in traces)
     say(out, f"{listed(graphs)}  {counted(len(traces), 'run')}  {counted(len(findings), 'finding')}", style="bold")
@@ -73,7 +80,7 @@ def _draw(out: Console, findings: Sequence[Finding], *, named: bool) -> None:
         gain = saving(finding)
         facts = {
             "graph": named and finding.graph,
-            "saves": gain and f"{gain} a run, estimated",
+            "saves": gain and f"{gain} {basis(finding)}, estimated",
             "seen": finding.evidence,
         }
         for label, text in facts.items():
@@ -95,7 +102,7 @@ def draw_first(out: Console, findings: Sequence[Finding], limit: int) -> None:
     out.print()
     say(out, "Change first", style="bold")
     for number, finding in enumerate(worth[:limit], 1):
-        say(out, f"{finding.message} Saves about {saving(finding)}.", lead=f"{number:>3}. ")
+        say(out, f"{finding.message} Saves about {saving(finding)} {basis(finding)}.", lead=f"{number:>3}. ")
         if finding.site:
             say(out, f"at {nearby(finding.site)}", indent=5, wrap=False)
-    say(out, "`stepwise audit` gives the evidence and the fixes.", indent=2, style="dim")
+    say(out, "`stepwise audit` gives the evidence, the fixes and the mean saving over all runs.", indent=2, style="dim")

@@ -315,3 +315,60 @@ def test_a_credential_in_an_answer_is_not_printed():
 
 def test_the_built_in_findings_arrive_by_the_plugins_hook():
     assert [each.code for each in plugins.findings([far()])] == ["far-away"]
+
+
+def test_each_saving_says_whether_it_is_of_one_run_or_the_mean_of_many():
+    def said(draw, *lengths):
+        runs = [Run(mode="observe") for _ in lengths]
+        for run, ms in zip(runs, lengths, strict=True):
+            run.asking("a", 0, ms, needs=after())
+            run.asking("b", ms, 2 * ms, needs=after())
+        draw(out := Console(record=True, width=200), traces := [run.trace for run in runs], audit(traces))
+        return out.export_text()
+
+    assert "Saves about 100 ms in this run." in said(lambda out, _, found: advice.draw_first(out, found, 1), 100)
+    assert "100 ms in this run" in said(advice.render, 100)
+    assert "200 ms on average over 2 runs" in said(advice.render, 100, 300)
+
+
+MODELS = """
+from langchain_openai import ChatOpenAI
+shared = ChatOpenAI().bind_tools([])
+chain = prompt | ChatOpenAI() | save
+heard = ChatOpenAI(callbacks=[keep])
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "reported"),
+    [
+        ("shared.invoke(f'{state}')  # call", True),
+        ("notes = (await shared.ainvoke([HumanMessage(str(state))])).content  # call", True),
+        ("notes = shared.invoke(state)  # call\n    return lambda: notes", False),
+        ("global notes\n    notes = shared.invoke(state)  # call", False),
+        ("return shared.invoke(state)  # call", False),
+        ("chain.invoke(state)  # call", False),
+        ("heard.invoke(state)  # call", False),
+        ("shared.invoke(state, config)  # call", False),
+        ("shared.invoke(chain.invoke(state))  # call", False),
+        ("if chain.invoke(state): shared.invoke(state)  # call", False),
+        ("shared = chain\n    shared.invoke(state)  # call", False),
+        ("try:\n        shared.invoke(state)  # call\n    except OSError:\n        return None", False),
+    ],
+)
+def test_an_answer_that_is_thrown_away_in_a_step_is_reported_only_where_that_is_certain(folder, body, reported):
+    (folder / "models.py").write_text(MODELS)
+    source = f"from models import chain, heard, shared\nasync def step(state):\n    {body}\n"
+    (file := folder / "app.py").write_text(source)
+    run = Run()
+    line = source[: source.index("# call")].count("\n") + 1
+    call = run.asking("step", 0, 100, site=f"{file}:{line}")
+
+    def found(ran_after_s):
+        run.trace.started_at = file.stat().st_mtime + ran_after_s
+        return [(each.site, each.saving_ms) for each in audit([run.trace]) if each.code == "unused-answer"]
+
+    assert found(1) == [(call.site, 100)] * reported
+    assert found(-1) == []  # the file was edited since
+    call.first_token_ms = 10
+    assert found(1) == []  # its tokens may have reached the caller

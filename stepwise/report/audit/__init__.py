@@ -14,7 +14,7 @@ from stepwise import plugins
 from stepwise.plugins import Finding
 from stepwise.report.advice import LAYERS
 from stepwise.report.analysed import AnalysedRun, AnalysedTraces
-from stepwise.report.audit import context, decisions, distance, independent, repeated, unsplit, waiting
+from stepwise.report.audit import context, decisions, discarded, distance, independent, repeated, unsplit, waiting
 from stepwise.report.audit.graph_runs import GraphRuns, grouped
 from stepwise.report.figures import identity
 from stepwise.settings import options
@@ -26,6 +26,7 @@ FINDERS = (
     independent.held,
     repeated.reads,
     repeated.retries,
+    discarded.unused_answers,
     decisions.fixed,
     decisions.turned_off,
     context.system_prompt,
@@ -61,4 +62,4 @@ def stepwise_findings(traces: Sequence[Trace]) -> Iterator[Finding]:
     for (graph, *_), runs in grouped(oldest_first, lambda run: identity(run.trace)).items():
         slowest_ms = max(run.trace.total_ms for run in oldest_first if run.trace.graph == graph)
         audited = GraphRuns(graph, runs, settings, slowest_ms)
-        yield from (replace(finding, graph=graph) for find in FINDERS for finding in find(audited))
+        yield from (replace(finding, graph=graph, runs=len(runs)) for find in FINDERS for finding in find(audited))

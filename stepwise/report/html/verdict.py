@@ -80,7 +80,7 @@ def _finding(finding: Finding, named: bool) -> Markup:
         tag(
             "div.gain",
             gain,
-            tag("span.note", gain and "a run, estimated"),
+            tag("span.note", gain and f"{advice.basis(finding)}, estimated"),
             tag("span.note", advice.LAYERS.get(finding.layer)),
             tag("span.note", finding.graph) if named else None,
         ),
