@@ -20,7 +20,7 @@ from stepwise.settings.options import names_step
 from stepwise.trace.decisions.offers import READING_METHODS, Vetoes, asks_a_model
 from stepwise.trace.decisions.scout import OUT_OF_TIME
 from stepwise.trace.model import Trace
-from stepwise.trace.rehearsals import Declarable
+from stepwise.trace.rehearsals import Declarable, RunShape
 
 USUAL_SHARE = 0.7  # a branch is guessed once it has gone one way this often
 FEWEST_RUNS_TO_GUESS = 2
@@ -43,7 +43,7 @@ RISKS = {
 def advise(advice: Advice, graph: GraphRuns, vetoes: Vetoes) -> None:
     if _observed_in_part(graph):
         advice.notes.append(
-            f'In each observed run of {graph.graph} the scout used up its CPU time, so what mode = "on" saves, and '
+            f'The scout often used up its CPU time while it observed {graph.graph}, so what mode = "on" saves, and '
             "what a declaration or `speculate` would add, is unknown. Record a few runs in that mode."
         )
     elif any(run.trace.status in ("ok", "paused") for run in graph.runs):
@@ -54,12 +54,11 @@ def advise(advice: Advice, graph: GraphRuns, vetoes: Vetoes) -> None:
 
 
 def _observed_in_part(graph: GraphRuns) -> bool:
-    """Whether it was only observed, and never to its end. Mode "on" evaluates less, and may find much more."""
-    scouted = [run.trace for run in graph.runs if run.trace.scout_ms or run.trace.mode != "observe"]
-    return bool(scouted) and all(
-        trace.mode == "observe" and any(each.reason == OUT_OF_TIME.reason for each in trace.decisions)
-        for trace in scouted
-    )
+    """Whether it was only observed, and often not to its end. Mode "on" evaluates less, and may find much more."""
+    scouted = [run.trace for run in graph.runs if run.trace.scout_ms]
+    warm = scouted[1:] or scouted
+    cut_short = sum(any(each.reason == OUT_OF_TIME.reason for each in trace.decisions) for trace in warm)
+    return all(run.trace.mode == "observe" for run in graph.runs) and 2 * cut_short >= max(1, len(warm))
 
 
 def _withhold_guessing(advice: Advice, graph: GraphRuns) -> bool:
@@ -96,7 +95,8 @@ class _Chooser:
         self._shares = {name: count / len(graph.runs) for name, count in counts.items()}
         usual = {name for name, share in self._shares.items() if share >= USUAL_SHARE}
         finished = [run for run in graph.runs if run.trace.status in ("ok", "paused")][-MAX_REPLAYS:]
-        self._runs = [ReplayedRun(run, graph.settings.home, usual) for run in finished]
+        shapes = [RunShape(run.trace) for run in finished]
+        self._runs = [ReplayedRun(run, graph.settings.home, usual, shapes) for run in finished]
         self._total_ms = median(run.trace.total_ms for run in finished)
         self._given: Options = frozenset()
         self._sites: dict[Option, str | None] = {}

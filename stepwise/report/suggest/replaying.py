@@ -55,11 +55,13 @@ class ReplayedRun:
 
     Fields:
         rehearsal: that of its shape, if one is stored.
+        _alike: the spans of each run of its shape. On a busy machine only some show what can go early.
         _usual: the spans of the calls that most runs make, which are the ones that a guess would send.
     """
 
-    def __init__(self, run: AnalysedRun, home: Path, usual: set[Hashable]) -> None:
+    def __init__(self, run: AnalysedRun, home: Path, usual: set[Hashable], shapes: list[RunShape]) -> None:
         self.run, self._shape = run, RunShape(run.trace)
+        self._alike = [each.spans for each in shapes if each.name == self._shape.name]
         self.rehearsal = rehearsals.load(home, self._shape)
         self._usual = {span_id for span_id, name in call_names(run).items() if name in usual}
         self._replays: dict[Options, _Times] = {}
@@ -111,17 +113,19 @@ class ReplayedRun:
         for span in spans:
             if span.how == "merged" or (span.how == "early" and not needs.get(span.id)):
                 needs[span.id] = span.needs
-            elif span.how == "early" and (own := needs[span.id]):
+            elif own := needs.get(span.id):
                 needs[span.id] = self._borne_out(span, own)
             elif observed and not span.pattern:
                 needs.setdefault(span.id, span.needs)
         return needs
 
     def _borne_out(self, span: Span, needs: Needs) -> Needs:
-        """An early call's needs, without the calls that it was seen not to wait for."""
-        spans = self._shape.spans
-        ended = (each for each in needs.after if spans[self._shape.positions[each]].end_ms <= span.start_ms)
-        return Needs(list(ended), needs.since)
+        """A call's needs, without those that it was seen not to wait for."""
+        at = self._shape.positions
+        seen = [(spans, spans[at[span.id]]) for spans in self._alike]
+        early = [(spans, own) for spans, own in seen if own.how == "early" and (own is span or not own.guessed)]
+        after = [each for each in needs.after if all(spans[at[each]].end_ms <= own.start_ms for spans, own in early)]
+        return Needs(after, needs.since)
 
     def _variant(self, options: Options, guessing: bool) -> Variant:
         """The variant with the most of the chosen functions, and no other."""

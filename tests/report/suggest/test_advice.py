@@ -10,11 +10,9 @@ import typer
 
 from stepwise import StepwiseError
 from stepwise.cli.app import app
-from stepwise.report.analysed import AnalysedRun
 from stepwise.report.audit import audit
 from stepwise.report.suggest import suggest
 from stepwise.report.suggest.accepting import accept
-from stepwise.report.suggest.replaying import ReplayedRun
 from stepwise.report.suggest.suggestion import Suggestion
 from stepwise.settings import options
 from stepwise.trace import rehearsals, store
@@ -81,18 +79,20 @@ def test_nothing_is_promised_from_runs_that_the_scout_could_not_observe_to_their
     assert advice(run).suggestions == [] and "is unknown" in advice(run).notes[0]
 
 
-def test_a_guess_is_not_credited_with_what_went_early_without_one(home):
-    run = Run()
-    first = run.asking("one", 0, 100)
-    second = run.asking("two", 100, 101, (1, 101), how="early", needs=Needs())
-    shape = rehearsals.RunShape(run.trace)
+def test_a_guess_is_not_credited_with_what_went_early_without_one_in_any_run(home):
+    late, early = Run(), Run()
+    for run in (late, early):
+        first = run.asking("one", 0, 100)
+    second = late.asking("two", 100, 200)
+    early.asking("two", 100, 101, (1, 101), how="early", needs=Needs())
+    shape = rehearsals.RunShape(late.trace)
     variants = [
         rehearsals.Variant([], guessing, shape.stored({second.id: Needs([] if guessing else [first.id])}))
         for guessing in (False, True)
     ]
     rehearsals.save(home, shape, rehearsals.Rehearsal(1, "", [], variants))
-    replayed = ReplayedRun(AnalysedRun(run.trace, None), home, set())
-    assert replayed._needs(frozenset())[second.id] == Needs()
+    assert [each.id for each in advice(late, late).suggestions] == ["speculate"]
+    assert advice(late, late, early).suggestions == []
 
 
 def test_a_pattern_answers_for_every_request_that_it_would_match(rehearsed):
