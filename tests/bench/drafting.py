@@ -11,13 +11,14 @@ import json
 import os
 import sys
 import tempfile
+from collections import Counter, defaultdict
 from pathlib import Path
 from urllib.request import Request, urlopen
 
 from tests.gateway import models
 from tests.gateway.llama import Llama
 
-MESSAGES, RESULT_CHARS, ANSWER_CHARS, FREE_TOKENS = 4, 300, 160, 24
+MESSAGES, RESULT_CHARS, ANSWER_CHARS, FREE_TOKENS = 6, 500, 200, 24
 SIMPLE = ["--spec-type", "ngram-simple"]
 SETUPS = {
     "no drafting": [],
@@ -60,43 +61,40 @@ def cpu_s(server):
 
 
 def measure(server, recorded, folder):
-    """The first setup reads the prompts, and the others restore its slots."""
-    spent, tokens, drafted, accepted, free = 0.0, 0, 0, 0, []
+    """Totals for tool calls and for prose. The first setup reads the prompts, and the others restore them."""
+    totals, free = defaultdict(Counter), []
     for number, (prompt, answer) in enumerate(recorded):
         ask, file = {"prompt": prompt, "temperature": 0, "id_slot": 0}, {"filename": f"{number}.bin"}
         if not (folder / file["filename"]).exists():
             post(server, "/completion", ask | {"n_predict": 1})
             post(server, "/slots/0?action=save", file)
         post(server, "/slots/0?action=restore", file)
-        began = cpu_s(server)
-        timings = post(server, "/completion", ask | {"grammar": f"root ::= {json.dumps(answer, ensure_ascii=False)}"})[
-            "timings"
-        ]
+        began, grammar = cpu_s(server), f"root ::= {json.dumps(answer, ensure_ascii=False)}"
+        timings = post(server, "/completion", ask | {"grammar": grammar})["timings"]
         assert timings["prompt_n"] == 1, "the restored prompt was read again"
-        spent, tokens = spent + cpu_s(server) - began, tokens + timings["predicted_n"]
-        drafted, accepted = drafted + timings.get("draft_n", 0), accepted + timings.get("draft_n_accepted", 0)
-        if number % 2:
+        totals["calls" if answer.startswith("<tool_call>") else "prose"].update(timings, cpu_s=cpu_s(server) - began)
+        if number % 4 == 1:
             free.append(post(server, "/completion", ask | {"n_predict": FREE_TOKENS})["content"])
-    return spent, tokens, drafted, accepted, free
+    return totals, free
 
 
 def main():
     recorded, model = turns(Path(sys.argv[1])), Path(sys.argv[2]) if sys.argv[2:] else models.path_of(30, 0)
-    print(f"{'':28} {'CPU s':>6} {'tokens':>7} {'a pass':>7} {'accepted':>9}  free greedy text")
+    print(f"{'':33} {'CPU s':>6} {'server s':>8} {'tokens':>6} {'drafted':>7} {'accepted':>8}  free greedy text")
     with tempfile.TemporaryDirectory() as folder:
         plain = None
-        for name, flags in SETUPS.items():
-            server = Llama(model, ["-np", "1", "-c", "4096", *flags], folder)
+        for name in [*SETUPS, *reversed(SETUPS)]:  # there and back, which shows any drift in the machine's speed
+            server = Llama(model, ["-np", "1", "-c", "4096", *SETUPS[name]], folder)
             try:
-                spent, tokens, drafted, accepted, free = measure(server, recorded, Path(folder))
+                totals, free = measure(server, recorded, Path(folder))
             finally:
                 server.stop()
             plain = plain or free
             same = f"{sum(map(str.__eq__, free, plain))} of {len(free)} the same"
-            share = f"{accepted / drafted:.0%}" if drafted else ""
-            print(
-                f"{name:28} {spent:6.2f} {tokens:7} {tokens / (tokens - accepted):7.2f} {share:>9}  {same}", flush=True
-            )
+            for kind, total in totals.items():
+                times = f"{total['cpu_s']:6.2f} {total['predicted_ms'] / 1000:8.2f}"
+                tokens = f"{total['predicted_n']:6} {total['draft_n']:7} {total['draft_n_accepted']:8}"
+                print(f"{name:27} {kind} {times} {tokens}  {same}", flush=True)
 
 
 if __name__ == "__main__":
