@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import types
+from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from itertools import chain, compress, repeat
 from operator import is_not
@@ -15,7 +16,7 @@ from pydantic import BaseModel
 from stepwise.calls.context import CallContext
 from stepwise.calls.destinations import Destination, identifying, is_personal
 from stepwise.calls.gateway import Gateway
-from stepwise.calls.keys import REDUCERS, Identity, Unkeyable, digest_of, is_flat, key_of, key_or_none
+from stepwise.calls.keys import REDUCERS, Unkeyable, digest_of, is_flat, key_of, key_or_none
 from stepwise.runtime.errors import StepwiseError
 from stepwise.runtime.urls import KEEP_WARM_S, host_of
 from stepwise.scout import rules
@@ -65,7 +66,7 @@ _CREDENTIALS = (
 )  # fmt: skip
 _USUAL_HEADERS = (b"accept", b"accept-encoding", b"connection")
 _senders: dict[bytes, bytes] = {}  # by the digest of an SDK client and its cookies
-_built: dict[bytes, tuple[Any, ...]] = {}
+_built: dict[Hashable, tuple[Any, ...]] = {}
 
 
 @by_class
@@ -244,13 +245,16 @@ def changed(r: Evaluator, *clients: Any, depth: int = 5) -> bool:
     An early call goes through the real client, which would still hold the old value.
     """
     stored = r.heap.overlay.keys() - r.heap.born.keys()
-    level = list(clients)
-    for _ in range(depth if stored else 0):
-        holders = [part if type(part) in (dict, list) else attributes_of(part) for part in level]
-        if any(id(holder) in stored for holder in holders if holder is not None):
+    parts: Iterable[Any] = clients
+    seen: set[int] = set()
+    for level in range(depth if stored else 0):
+        objects = (part for part in parts if type(part) not in SCALARS and not (level and callable(part)))
+        found = (part if type(part) in (dict, list) else attributes_of(part) for part in objects)
+        holders = {id(holder): holder for holder in found if holder is not None and id(holder) not in seen}
+        if not stored.isdisjoint(holders):
             return True
-        parts = (part for holder in holders for part in (holder.values() if type(holder) is dict else holder or ()))
-        level = [*{id(part): part for part in parts if type(part) not in SCALARS and not callable(part)}.values()]
+        seen.update(holders)
+        parts = chain.from_iterable([h.values() if type(h) is dict else h for h in holders.values()])
     return False
 
 
@@ -314,8 +318,8 @@ def build(r: Evaluator, make: Any, args: list[Any], kwargs: dict[str, Any], kind
     if r.tape:
         r.tape.built_from(values)
     # An async client's connections belong to one event loop.
-    surroundings = Identity(r.context.loop), hash(tuple(os.environ._data.items()))  # type: ignore[attr-defined]
-    key = key_of(Identity(make), list(real_kwargs), [_identify(value) for value in values], surroundings)
+    surroundings = id(r.context.loop), hash(tuple(os.environ._data.items()))  # type: ignore[attr-defined]
+    key = id(make), tuple(real_kwargs), _identify(values), surroundings
     if (found := _built.get(key)) is None:
         if len(_built) >= MAX_BUILT:
             _built.clear()
@@ -329,14 +333,23 @@ def _own(value: Any) -> Any:
     return value.copy() if type(value) in (dict, list) else value
 
 
-def _identify(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return [_identify(element) for element in value]
-    if hasattr(type(value), "model_fields") and hasattr(type(value), "invoke"):  # a model or a tool, which may change
-        return Identity(value), [Identity(field) for name, field in vars(value).items() if name[0] != "_"]
+def _identify(value: Any) -> Hashable:
+    """An argument's part of a key in `_built`, which keeps the arguments alive."""
+    cls = type(value)
+    if cls is str:
+        return value  # type: ignore[no-any-return]
+    if cls in (list, tuple):
+        return "each", *map(_identify, value)
+    if _is_runnable_model(cls):  # a model or a tool, which may change
+        return id(value), *[id(field) for name, field in vars(value).items() if name[0] != "_"]
     if isinstance(value, type | types.FunctionType):  # its name and docstring describe it to the model
-        return Identity(value), value.__name__, value.__doc__
-    return key_or_none(value) or Identity(value)
+        return id(value), value.__name__, str(value.__doc__)
+    return key_or_none(value) or id(value)
+
+
+@by_class
+def _is_runnable_model(cls: type) -> bool:
+    return hasattr(cls, "model_fields") and hasattr(cls, "invoke")
 
 
 def builds(*names: str) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from types import CellType, MemberDescriptorType
 from typing import Any
 from weakref import WeakValueDictionary
 
+from stepwise.scout.kinds import by_class
 from stepwise.scout.values import MISSING
 
 
@@ -39,9 +39,15 @@ def refreshed(box: Box) -> Box:
     elif issubclass(type(owner), type):
         box.update(owner.__dict__)
     else:
-        for base in type(owner).__mro__:
-            for name, slot in base.__dict__.items() if "__slots__" in base.__dict__ else ():
-                if type(slot) is MemberDescriptorType:
-                    with suppress(AttributeError):
-                        box[name] = slot.__get__(owner)
+        for name, slot in _slots_of(type(owner)):
+            try:  # noqa: SIM105  # `suppress` would take longer than all the rest
+                box[name] = slot.__get__(owner)
+            except AttributeError:
+                pass
     return box
+
+
+@by_class
+def _slots_of(cls: type) -> list[tuple[str, MemberDescriptorType]]:
+    members = (member for base in cls.__mro__ if "__slots__" in base.__dict__ for member in base.__dict__.items())
+    return [(name, slot) for name, slot in members if type(slot) is MemberDescriptorType]

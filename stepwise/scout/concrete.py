@@ -45,6 +45,7 @@ from stepwise.trace.decisions import scout as reasons
 __all__ = ["LendingWalk", "NeedsWalk", "Settle", "Walk", "attributes_of", "hollow", "rebuilt", "view_of"]
 
 MAX_DEPTH = 60
+_TEXT, _IMMUTABLE = frozenset({str}), frozenset({tuple, frozenset})
 _MODEL_PARTS = ("__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
 
 
@@ -116,14 +117,16 @@ class Walk:
             return value
         if cls is Unknown:
             return self.unknown(value)
-        at = id(value)
-        if at not in self.seen:
-            if depth > MAX_DEPTH:
-                raise OverBudget(reasons.VALUE_TOO_DEEP.filled(limit=MAX_DEPTH))
-            self.seen[at] = self.originals[at] = value
-            result = self.seen[at] = (self.container if cls in CONTAINERS else self.compound)(value, cls, depth + 1)
-            self.originals[id(result)] = value
-        return self.seen[at]
+        at, seen = id(value), self.seen
+        if at in seen:
+            return seen[at]
+        if depth > MAX_DEPTH:
+            raise OverBudget(reasons.VALUE_TOO_DEEP.filled(limit=MAX_DEPTH))
+        seen[at] = self.originals[at] = value
+        result = (self.container if cls in CONTAINERS else self.compound)(value, cls, depth + 1)
+        if result is not value:
+            seen[at], self.originals[id(result)] = result, value
+        return result
 
     def each(self, elements: Any, depth: int) -> list[Any] | None:
         """The elements under the overlay, or None if that changes none of them."""
@@ -191,10 +194,12 @@ class Walk:
         if not content and cls is not defaultdict:
             return content
         self.size += len(content)
-        check_size(self.size, MAX_ITEMS)
+        if self.size > MAX_ITEMS:
+            check_size(self.size, MAX_ITEMS)
         if cls in DICTS:
             pairs = content.copy()  # the real run may be changing it
-            self.each([*pairs, content.default_factory] if cls is defaultdict else pairs, depth)
+            if cls is defaultdict or not _TEXT.issuperset(map(type, pairs)):
+                self.each([*pairs, content.default_factory] if cls is defaultdict else pairs, depth)
             if (after := self.each(pairs.values(), depth)) is None:
                 return pairs if cls is defaultdict and self.checks_text else content  # a lookup would add a key
             dict.update(pairs, list(zip(pairs, after, strict=True)))
@@ -281,10 +286,14 @@ class Settle(Walk):
     within = NOTHING  # the needs of the unknown whose options or elements are being visited
 
     def visit(self, value: Any, depth: int) -> Any:
-        value = self.heap.actual(value)
-        if self.heap.many and (id(value) in self.heap.many or id(attributes_of(value)) in self.heap.many):
+        heap = self.heap
+        if heap.twins:
+            value = heap.actual(value)
+        if heap.many and (id(value) in heap.many or id(attributes_of(value)) in heap.many):
             return self._one_of_many(value, depth)
-        return super().visit(value, depth)
+        if type(value) in _IMMUTABLE and not value:
+            return value
+        return Walk.visit(self, value, depth)
 
     def _one_of_many(self, value: Any, depth: int) -> Any:
         """An unknown for what stands for many objects, since later steps would take it for one."""
@@ -313,13 +322,13 @@ class Settle(Walk):
 
     def container(self, value: Any, cls: Any, depth: int) -> Any:
         ours = id(value) in self.heap.born or (issubclass(cls, tuple) and len(value) < 1000)
-        return super().container(value, cls, depth) if ours else value
+        return Walk.container(self, value, cls, depth) if ours else value
 
     def compound(self, value: Any, cls: Any, depth: int) -> Any:
         if issubclass(cls, tuple):
             return self.container(value, cls, depth)
-        if issubclass(cls, StandIn) or (id(value) in self.heap.born and has_slots(cls)):
-            return Unknown(None if issubclass(cls, StandIn) else cls, plain=False)  # its content ends with the step
+        if (stands_in := issubclass(cls, StandIn)) or (id(value) in self.heap.born and has_slots(cls)):
+            return Unknown(None if stands_in else cls, plain=False)  # its content ends with the step
         if cls in VIEWS:
             return Unknown(plain=self.heap.is_plain(viewed(value))) if id(viewed(value)) in self.heap.born else value
         fields = attributes_of(value)

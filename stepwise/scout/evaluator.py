@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context, copy_context
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from stepwise.calls.context import ScoutReachedTap, scout
 from stepwise.calls.spec import CallSpec, Effect
@@ -37,6 +37,7 @@ from stepwise.trace.decisions.codes import Message
 
 FUEL_BETWEEN_CHECKS = 20
 _NO_CONTEXT = StepContext()
+T = TypeVar("T")
 
 
 class _Swappable(TypedDict, total=False):
@@ -92,6 +93,10 @@ class Evaluator(Branching):
 
     def undeclared_get(self, url: Any) -> None:
         """Called at a GET that is no known read. Only `explain` wants its URL, which no trace may hold."""
+
+    def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """`compute()`, or its result for this key in an earlier pass of the run, if there has been no effect since."""
+        return compute()
 
     def pause(self) -> None:
         """Called every so often, to let other threads run."""

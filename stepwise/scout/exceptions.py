@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from stepwise.scout import aliases, attributes, calling, expressions, operators, statements
@@ -21,6 +21,7 @@ from stepwise.scout.source import is_framework, returns_nothing
 from stepwise.scout.values import HARMLESS, MISSING, Facade, Lazy, NotUnderstood, Raised, Unknown
 from stepwise.trace.decisions import scout as reasons
 
+_by_node = lru_cache(maxsize=1024)
 _RAISED_BY_NO_CALL = {
     "AttributeError", "CancelledError", "GraphBubbleUp", "GraphInterrupt", "ImportError", "IndexError",
     "JSONDecodeError", "KeyError", "KeyboardInterrupt", "ModuleNotFoundError", "StopIteration", "TypeError",
@@ -92,6 +93,7 @@ def _try_except(f: Frame, node: ast.Try) -> None:
     return None
 
 
+@_by_node
 def _names(handler: ast.ExceptHandler) -> set[str]:
     kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
     return {ast.unparse(kind).rpartition(".")[2] if kind else "BaseException" for kind in kinds}
@@ -101,11 +103,13 @@ def _may_catch_a_call(handler: ast.ExceptHandler) -> bool:
     return not _names(handler) <= _RAISED_BY_NO_CALL
 
 
+@_by_node
 def _always_raises(handler: ast.ExceptHandler) -> bool:
     jumps = any(isinstance(node, ast.Return | ast.Break | ast.Continue) for node in ast.walk(handler))
     return isinstance(handler.body[-1], ast.Raise) and not jumps
 
 
+@_by_node
 def _swallows_everything(node: ast.Try) -> bool:
     raises = any(isinstance(inner, ast.Raise) for handler in node.handlers for inner in ast.walk(handler))
     return not raises and any(_names(handler) & {"Exception", "BaseException"} for handler in node.handlers)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import types
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -46,18 +45,17 @@ def reachable(heap: HeapView, values: Iterable[Any]) -> list[Any]:
     waiting, size = list(values), 0
     while waiting:
         value = waiting.pop()
-        if type(value) in SCALARS or value is MISSING or id(value) in found:
+        if (cls := type(value)) in SCALARS or value is MISSING or (at := id(value)) in found:
             continue
-        found[id(value)] = value
-        parts = _parts(heap, value)
+        found[at] = value
+        parts = _parts(heap, value, cls)
         if (size := size + len(parts)) > MAX_ITEMS:
             raise TooMany
         waiting += parts
     return list(found.values())
 
 
-def _parts(heap: HeapView, value: Any) -> Any:
-    cls = type(value)
+def _parts(heap: HeapView, value: Any, cls: type) -> Any:
     if cls in CONTAINERS:
         content = heap.read(value, MISSING)
         return [content] if type(content) is Unknown else content.values() if cls in DICTS else content
@@ -71,15 +69,14 @@ def _parts(heap: HeapView, value: Any) -> Any:
         return [value.function, *value.args, *value.kwargs.values()]
     if cls is partial:
         return [value.func, *value.args, *value.keywords.values()]
-    parts = [part for record in records_of(heap, value) for part in _values(heap.read(record, MISSING))]
+    parts: list[Any] = []
+    for record in records_of(heap, value):
+        content = heap.read(record, MISSING)
+        parts += [content] if type(content) is Unknown else content.values()
     if cls is Unknown:
         return [value.item, *value.options, *parts]
     # The insides of one installed library's object lead to a whole library of them.
     return [part for part in parts if not _is_installed(type(part))] if _is_installed(cls) else parts
-
-
-def _values(content: Any) -> Any:
-    return [content] if type(content) is Unknown else list(content.values())
 
 
 def viewed(view: Any) -> Any:
@@ -92,16 +89,23 @@ def records_of(heap: HeapView, value: Any) -> list[dict[str, Any]]:
     cls = type(value)
     if cls is Unknown:
         return [value.fields] if value.fields and value.fields is not HARMLESS else []
-    if issubclass(cls, Facade):
-        return [value.state] if hasattr(value, "state") else []
     if not has_state(cls):
-        return []
-    records = [attributes_of(value), heap.box(value) if has_slots(cls) else None]
-    if issubclass(cls, BaseModel):
-        for name in ("__pydantic_extra__", "__pydantic_private__"):
-            with suppress(AttributeError):  # a subclass may never call BaseModel.__init__
-                records.append(object.__getattribute__(value, name))
-    return [record for record in records if record is not None]
+        return [value.state] if issubclass(cls, Facade) and hasattr(value, "state") else []
+    records = [] if (fields := attributes_of(value)) is None else [fields]
+    if has_slots(cls):
+        records.append(heap.box(value))
+    for name in _model_records(cls):
+        try:
+            if (record := object.__getattribute__(value, name)) is not None:
+                records.append(record)
+        except AttributeError:  # a subclass may never call BaseModel.__init__
+            pass
+    return records
+
+
+@by_class
+def _model_records(cls: type) -> tuple[str, ...]:
+    return ("__pydantic_extra__", "__pydantic_private__") if issubclass(cls, BaseModel) else ()
 
 
 @by_class

@@ -29,7 +29,12 @@ class PredictedResponse(ManagerFacade):
         if name in _SUCCESS:
             if type(self.reply) is Unknown and r.guesses_success():
                 return _SUCCESS[name]
-            return self._get(r, lambda response: getattr(response, name), type(_SUCCESS[name]))
+            get = partial(self._get, r, lambda response: getattr(response, name), type(_SUCCESS[name]))
+            return (
+                get()
+                if type(self.reply) is Unknown
+                else r.remembered((id(type(self.client)), self.reply.status, name), get)
+            )
         if name in ("text", "content") and not self.awaits:
             return self._body(r, lambda response: getattr(response, name), str if name == "text" else bytes)
         if name in ("read", "text", "json"):

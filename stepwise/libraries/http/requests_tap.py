@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from stepwise.calls.context import CallContext
+from stepwise.calls.keys import exact_key
 from stepwise.libraries import clients, instrumentation, patching
 from stepwise.libraries.http import replies, urllib_tap, wire
 from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest, as_bytes, headers_for, seconds
@@ -123,7 +124,10 @@ def _request(r: Evaluator, session: Any, method: Any, url: Any, params: Any = No
         raise NotUnderstood("a session with hooks")
     twin = hollow(requests.Session, **fields | given)
     parts = {name: options.get(name) for name in ("headers", "params", "data", "json", "auth")}
-    prepared = r.attempt(lambda: twin.prepare_request(requests.Request(verb.upper(), address, **parts)))
+    prepare = partial(r.attempt, lambda: twin.prepare_request(requests.Request(verb.upper(), address, **parts)))
+    # Preparing takes as long as all the rest of a short step. A session of the app's may change between passes.
+    key = exact_key(verb, address, parts) if session is None else None
+    prepared = r.remembered((key, id(own)), prepare).copy() if key else prepare()
     sending = _sending_options(twin, prepared.url, options) | {"timeout": options.get("timeout")}
     adapter = r.attempt(twin.get_adapter, prepared.url)
     if sending["stream"]:

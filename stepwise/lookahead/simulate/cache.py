@@ -52,6 +52,7 @@ class PassCache:
     supposed: dict[Entry, Any] = field(default_factory=dict)  # what a previewing pass takes pending calls to answer
     too_long: dict[Hashable, Message] = field(default_factory=dict)  # the steps that ran out of fuel, and why
     handler_verdicts: dict[int, Any] = field(default_factory=dict)  # see `StepContext`
+    remembered: dict[Hashable, Any] = field(default_factory=dict)  # see `Evaluator.remembered`
     layouts: dict[int, tuple[Any, dict[str, Any], dict[str, Shape]]] = field(default_factory=dict)
 
     def sibling(self) -> PassCache:
@@ -65,6 +66,8 @@ class PassCache:
         return self.layouts[id(nodes)][1:]
 
     def clear_if_full(self) -> None:
+        if len(self.remembered) > MAX_CACHED:
+            self.remembered.clear()
         if len(self.own) + len(self.common) + len(self.pending) > MAX_CACHED:
             for table in (self.own, self.common, self.pending, self.wanted, self.layouts):
                 table.clear()

@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from langchain_core.messages import AIMessage
 
@@ -40,6 +40,7 @@ from stepwise.settings import scopes
 from stepwise.settings.options import Settings
 from stepwise.trace.decisions import scout as reasons
 
+T = TypeVar("T")
 MAX_UNSTARTED = 96
 PATIENCE_IN_DOUBT = 150  # fuel; see `consider_leaving`
 
@@ -141,6 +142,14 @@ class RunEvaluator(Evaluator):
 
     def site_of_step(self, bound: Any) -> Site | None:
         return self.site_of(getattr(bound, "func", None) or getattr(bound, "afunc", None))
+
+    def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if self.tape:  # a plan must see all that is looked at
+            return compute()
+        kept, key = self.cache.remembered, (key, self.table.counts[Effect.WORLD])
+        if key not in kept:
+            kept[key] = compute()
+        return cast(T, kept[key])
 
     def pause(self) -> None:
         if self.budget.fuel > self.pacing.fuel_to_wait_for or (

@@ -79,8 +79,9 @@ def runtime_of(r: Evaluator) -> Any:
     unknown = dict.fromkeys(("stream_writer", "heartbeat", "execution_info"), SHOWN)
     unknown["control"] = _control()
     runtime = objects.blank(r, Runtime)
+    box = r.heap.box(runtime)
     for name, value in (fields | unknown).items():
-        r.heap.write(r.heap.box(runtime), name)[name] = value
+        r.heap.write(box, name)[name] = value
     r.found.shows = r.found.personal = True
     return runtime
 

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from langchain_core.messages import BaseMessage, RemoveMessage, convert_to_messages, message_chunk_to_message
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    HumanMessage,
+    RemoveMessage,
+    SystemMessage,
+    ToolMessage,
+    convert_to_messages,
+    message_chunk_to_message,
+)
 from langgraph.channels import (
     AnyValue,
     BinaryOperatorAggregate,
@@ -26,6 +35,8 @@ from stepwise.scout.rules import add
 from stepwise.scout.source import is_framework
 from stepwise.scout.values import MADE_UP, MISSING, NotUnderstood, Unknown, id_text
 from stepwise.trace.decisions import scout as reasons
+
+_PLAIN_MESSAGES = frozenset({AIMessage, HumanMessage, SystemMessage, ToolMessage})
 
 
 def reduced(r: Evaluator, spec: Any, old: Any, new: Any) -> Any:
@@ -106,11 +117,19 @@ class Triggers:
 
 def _messages(r: Evaluator, value: Any, side: str) -> list[Any] | Unknown:
     elements = iteration.items(r, value) if operators.kind_of(r, value) in (list, None) else [value]
-    return (
-        elements
-        if isinstance(elements, Unknown)
-        else r.heap.new([_message(r, element, f"{MADE_UP}{side} {index}") for index, element in enumerate(elements)])
-    )
+    if isinstance(elements, Unknown):
+        return elements
+    found = [m if _plain_id(r, m) else _message(r, m, f"{MADE_UP}{side} {n}") for n, m in enumerate(elements)]
+    r.heap.new(found)
+    return found
+
+
+def _plain_id(r: Evaluator, value: Any) -> str | None:
+    """The id of a real message of one of LangChain's own classes. Most of a long history is that, and is quick."""
+    if type(value) not in _PLAIN_MESSAGES or r.tape or id(value.__dict__) in r.heap.overlay:
+        return None
+    identity = r.heap.read(value.__dict__, "id").get("id")
+    return identity if type(identity) is str else None
 
 
 def _message(r: Evaluator, value: Any, identity: str) -> Any:
@@ -140,6 +159,7 @@ def _add_messages(r: Evaluator, function: Any, args: list[Any], kwargs: dict[str
         return _unknown_messages(r, *args)
     if type(args[1]) is Unknown and args[1].options:
         return r.each(args[1], lambda option: _add_messages(r, function, [args[0], option], kwargs))
+    r.found.uses_ids = True
     # The ids that we make up are the same in every pass, so that later steps stay cached.
     left = _messages(r, args[0], "kept")
     right = _messages(r, args[1], f"{r.context.writing} {0 if isinstance(left, Unknown) else len(left)}")
@@ -150,7 +170,7 @@ def _add_messages(r: Evaluator, function: Any, args: list[Any], kwargs: dict[str
             return r.heap.new(right[index + 1 :])
     if isinstance(left, Unknown):
         return _unknown_messages(r, left, right)
-    merged = {_identity(r, message): message for message in left}
+    merged = {_plain_id(r, message) or _identity(r, message): message for message in left}
     for message in right:
         if operators.kind_of(r, message) is not RemoveMessage:
             merged[_identity(r, message)] = message
