@@ -122,7 +122,8 @@ class PassRunner:
             self._cause = None if self._cause is cause else self._cause
             first = self.predictions[0] if self.predictions else None
             drained = first and first.cut_short and not first.unstarted()  # a pool took all that was found
-            if drained or any(each.due() for each in self.predictions):  # or answers came in meanwhile
+            made = zip(self.simulators, self.predictions, strict=False)
+            if drained or any(found.due() for by, found in made if not by.skipping):  # or answers came in meanwhile
                 self._request_pass(cause or self.run.root)
         # The reads that a stream has named come last: a step that ends with no analysis would make them stale.
         if (previews := self._previews) != self._previewed:
@@ -137,7 +138,7 @@ class PassRunner:
             self.dependencies.note(found[-1], cause)
             self._launch(found[-1])
             self.predictions = [*found, *self.predictions[len(found) :]]
-            if not (self.tracker.learning and found[0].doubtful):
+            if not (self.tracker.learning and found[0].doubtful) or (found[0].complete and self.settings.mode == "on"):
                 break
         self.predictions = found if self.awake else []
         if not (found[0].calls or self.run.table.entries or self.tracker.analysed) and len(self.run.root.steps) == 1:

@@ -51,7 +51,8 @@ class Pauses:
         if isinstance(cause, Entry) and step.analysis:
             if step.has_branches_to_learn:
                 return True
-            reads = reads if step.effects_before(None) else []
+            effect = step.effects_before(None)
+            reads = [entry for entry in reads if effect >= entry.request.invalidated_by]
         if any(not entry.takers for entry in reads) or (self.run.resumable and step.analysis is None):
             return True
         if fuel is None:

@@ -126,14 +126,18 @@ class Scheduler(PassRunner):
     def expect(self, call: ActualCall) -> Expectation:
         if call.retaken:
             return Expectation()
-        self._matches[call], expectation = self.tracker.of(call.step).match(call)
+        step = self.tracker.of(call.step)
+        self._matches[call], expectation = step.match(call)
+        step.own_stores += expectation.effects == Effect.MEMORY and expectation.predicted and not call.nested
         return expectation
 
     def took(self, call: ActualCall) -> None:
         tracker, step, predicted = self.tracker, self.tracker.of(call.step), self._matches.pop(call, None)
         if predicted:
             predicted.made, predicted.entry, tracker.uids[call] = True, call.entry, predicted.uid
-        if expected := predicted is not None and predicted.certain and not step.lifts_an_obstacle(predicted):
+        expected = False
+        if predicted and predicted.certain and (self._nothing_to_gain() or not step.lifts_an_obstacle(predicted)):
+            expected = True
             self._expected.add(call)
         step.surprises += not expected
         tracker.interruptions += not expected or step.passes > 0 or tracker.learning
@@ -176,12 +180,14 @@ class Scheduler(PassRunner):
             return None
         calls = list(step.predicted()) if step else []
         waits = waits_of_step(step.analysis or [], learning=step.has_branches_to_learn) if step else []
-        if step and (entry.error is not None or due(calls, waits)):
+        worth_a_look = step and due(calls, waits) and (step.has_branches_to_learn or not self._nothing_to_gain())
+        if step and (entry.error is not None or worth_a_look):
             return self.check_running_steps(step.step.invocation, entry)
         if step and self.tail.holds(step.step.invocation):
             return None
         ends_step = step and step.step.invocation.running == 1 and all(c.entry and c.entry.ended for c in calls)
         outdated = not self.predictions or any(each.due() or each.cut_short for each in self.predictions)
+        outdated = outdated or any(each.skipping for each in self.simulators)  # which the scout's thread can tell
         if entry.error is not None or (outdated and not ends_step):
             self._request_pass(entry)
         elif any(each.unstarted() for each in self.predictions[:1]):
@@ -275,6 +281,14 @@ class Scheduler(PassRunner):
         if has_users_reducers(invocation.loop.specs):
             self.tracker.note_reducers(invocation, Effect.WORLD)
         self._request_pass(cause)
+
+    def _nothing_to_gain(self) -> bool:
+        """Whether every call to the end of the run has started, and none that is still to be taken could go stale."""
+        if not (self.simulators[0].may_skip and self._all_started()):
+            return False
+        return all(
+            call.made or not call.request.invalidated_by for found in self.predictions[:1] for call in found.calls
+        )
 
     def _all_started(self) -> bool:
         return any(prediction.complete for prediction in self.predictions[:1])

@@ -48,6 +48,7 @@ class TrackedStep:
         self.pristine: Pristine = {}  # what its objects held before it began
         self.began_unanalysed = False
         self.surprises = 0  # its calls that the analysis did not predict, or that lift an obstacle
+        self.own_stores = 0  # how many of the table's effects are stores that its analysis predicted
         self.checkpoint: Checkpoint | None = None
         self.resumed_from: Checkpoint | None = None  # the last that a pass went on from
 

@@ -152,6 +152,7 @@ class PassResults(StateRecord):
     waits: list[Needs] = field(default_factory=list)  # sets of answers; any one set makes another pass worth while
     claimed: set[Entry] = field(default_factory=set)  # the table's entries that belong to `calls`
     # The rest stays true of the pass when it is rewound.
+    tasks: set[Hashable] = field(default_factory=set)  # the uids of the steps that were evaluated
     supersteps: int = 0  # how many were evaluated, in subgraphs too
     max_concurrency: int | None = None  # the smallest that was met
     fresh: bool = False  # some step was evaluated, as opposed to being found in the cache

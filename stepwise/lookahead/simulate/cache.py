@@ -30,6 +30,7 @@ class Evaluation:
     obstacles: list[Obstacle]
     waits: list[Needs]
     stores: list[tuple[Any, Any]]  # each older object that it changed, and the new content
+    made: set[int]  # the ids of the containers that it made for its result
     before: tuple[bool, bool]  # whether a call or effect had come before, and whether the step was running
     after: tuple[Hold, bool, int, int, bool]  # `hold`, `busy`, added `blocks` and `effects`, and `wants_guesses`
 

@@ -14,7 +14,9 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 
 from stepwise.calls.spec import Effect
+from stepwise.lookahead import safety
 from stepwise.lookahead.record import LONG_STEP, MAX_FUEL, code_of
+from stepwise.lookahead.simulate import vagueness
 from stepwise.lookahead.simulate.cache import Evaluation
 from stepwise.lookahead.simulate.edges import ROOT
 from stepwise.lookahead.simulate.evaluator import Enough, LeftUntilDecided, NotInTime, RunEvaluator
@@ -23,7 +25,7 @@ from stepwise.scout.concrete import Settle, attributes_of
 from stepwise.scout.findings import StepAnalysis
 from stepwise.scout.heap import EVERYTHING, same
 from stepwise.scout.kinds import CONTAINERS
-from stepwise.scout.values import MISSING, NOTHING, NotUnderstood, OverBudget, Raised, Unknown
+from stepwise.scout.values import MISSING, NotUnderstood, OverBudget, Raised, Unknown
 
 
 def evaluate(
@@ -47,12 +49,8 @@ def evaluate(
         r.mode.catching,
     )
     exact = r.guessing or r.previewing
-    for evaluation, stamp in (
-        () if r.mode.muted else ((common.get(key), _stamp(r, exact=False)), (own.get(key), _stamp(r, exact=exact)))
-    ):
-        if evaluation and evaluation.setting == (stamp, setting) and _reuse(r, evaluation, values):
-            break
-    else:
+    evaluation = None if r.mode.muted else _cached(r, key, setting, values)
+    if evaluation is None:
         if r.pacing.cached_only:
             raise NotInTime
         began, stamp = r.budget.fuel, _stamp(r, exact=exact)
@@ -64,13 +62,20 @@ def evaluate(
         )
         if not r.mode.muted:
             (common if neutral else own)[key] = evaluation
-    assert evaluation
     for owner, content in evaluation.stores:
         r.heap.replace(owner, content)
     r.heap.owned = set()
     r.position.stored = evaluation if evaluation.stores else r.position.stored
     r.position.behind |= evaluation.found.sleeps or evaluation.found.slow or r.position.behind_beside
     return evaluation
+
+
+def _cached(r: RunEvaluator, key: Hashable, setting: Any, values: dict[str, Any]) -> Evaluation | None:
+    for cached, exact in (r.cache.common, False), (r.cache.own, r.guessing or r.previewing):
+        evaluation = cached.get(key)
+        if evaluation and evaluation.setting == (_stamp(r, exact=exact), setting) and _reuse(r, evaluation, values):
+            return evaluation
+    return _from_before_it_began(r, key, setting, values) if r.guessing and r.task.running else None
 
 
 def _note_cost(r: RunEvaluator, fuel: int, found: StepAnalysis) -> None:
@@ -81,19 +86,40 @@ def _note_cost(r: RunEvaluator, fuel: int, found: StepAnalysis) -> None:
 
 
 def _stamp(r: RunEvaluator, *, exact: bool) -> Any:
-    return (r.task.running and r.task.running.stamp(exact=exact)) or r.table.counts[Effect.MEMORY]
+    """A running step's own stores leave its evaluation valid: that made them too, on what the objects held before."""
+    if (running := r.task.running) is None:
+        return r.table.counts[Effect.MEMORY]
+    with r.table.lock:
+        effects = r.table.counts[Effect.MEMORY] - running.own_stores
+    return running.stamp(exact=exact) or effects
 
 
 def _reuse(r: RunEvaluator, evaluation: Evaluation, values: dict[str, Any]) -> bool:
     """Whether a cached evaluation is valid here. If it is, its calls and obstacles are added to the pass."""
-    names = {*values, *evaluation.values} if EVERYTHING in evaluation.reads else evaluation.reads
-    # A message gets its id only when it is really written, and few steps look at it.
-    fields = vars if evaluation.found.uses_ids else _without_id
-    changed = [
-        name for name in names if not same(evaluation.values.get(name, MISSING), values.get(name, MISSING), fields)
-    ]
-    if changed and not _as_vague(r, evaluation, [(evaluation.values.get(name), values.get(name)) for name in changed]):
+    if (changes := _changes(evaluation, values)) and not vagueness.still_waits(r, evaluation, changes):
         return False
+    return _add_to_pass(r, evaluation)
+
+
+def _changes(evaluation: Evaluation, values: dict[str, Any]) -> vagueness.Changes:
+    names = {*values, *evaluation.values} if EVERYTHING in evaluation.reads else evaluation.reads
+    fields = vars if evaluation.found.uses_ids else vagueness.without_id
+    pairs = ((evaluation.values.get(name, MISSING), values.get(name, MISSING)) for name in names)
+    return [(old, new) for old, new in pairs if not same(old, new, fields)]
+
+
+def _from_before_it_began(r: RunEvaluator, key: Hashable, setting: Any, values: dict[str, Any]) -> Evaluation | None:
+    """A guessing pass's earlier evaluation of a step that is now waiting for its only call, added to the pass."""
+    evaluation, call = r.cache.own.get(key), vagueness.only_call_in_flight(r)
+    if not (evaluation and call) or r.mode.muted or evaluation.setting != (r.table.counts[Effect.MEMORY], setting):
+        return None
+    if not (vagueness.covers(r, evaluation, _changes(evaluation, values)) and _add_to_pass(r, evaluation)):
+        return None
+    r.position.earlier = safety.with_call(r.position.earlier, call)
+    return evaluation
+
+
+def _add_to_pass(r: RunEvaluator, evaluation: Evaluation) -> bool:
     busy_before, was_running = evaluation.before
     if (evaluation.found.sleeps and r.position.busy != busy_before) or (
         r.task.running and evaluation.stores and not was_running
@@ -115,30 +141,6 @@ def _reuse(r: RunEvaluator, evaluation: Evaluation, values: dict[str, Any]) -> b
     )
     r.results.obstacles += evaluation.obstacles
     r.results.waits += evaluation.waits
-    return True
-
-
-def _without_id(obj: Any) -> dict[str, Any]:
-    return vars(obj) | {"id": None, "response_metadata": None} if isinstance(obj, BaseMessage) else vars(obj)
-
-
-def _as_vague(r: RunEvaluator, evaluation: Evaluation, pairs: list[tuple[Any, Any]]) -> bool:
-    """Whether only unknown values changed, and each of the step's calls still waits for some other answer."""
-    if (
-        r.task.running
-        or not evaluation.calls
-        or EVERYTHING in evaluation.reads
-        or any(call.request.key for call in evaluation.calls)
-    ):
-        return False
-    if not all(type(old) is Unknown and not old.options for old, _ in pairs):
-        return False
-    pending = {call.uid for call in (*r.results.calls, *evaluation.calls) if call.answer is None}
-    later = NOTHING.union(*(new.needs for _, new in pairs if type(new) is Unknown))
-    if not (all(type(new) is Unknown for _, new in pairs) or all(call.needs & pending for call in evaluation.calls)):
-        return False
-    for call in evaluation.calls:
-        call.needs, call.noted = call.needs | later, call.noted and later <= call.needs
     return True
 
 
@@ -194,7 +196,7 @@ def _evaluate(r: RunEvaluator, setting: Any, values: dict[str, Any], mapper: Any
             r.task.using(occurrences=Counter()),
         ):
             result = r.end_of(whole)
-        result, stores = _settle(r, found, result, start)
+        result, stores, made = _settle(r, found, result, start)
     except BaseException:
         r.results.obstacles += found.obstacles
         raise
@@ -215,18 +217,22 @@ def _evaluate(r: RunEvaluator, setting: Any, values: dict[str, Any], mapper: Any
         obstacles=r.results.obstacles[obstacles:],
         waits=r.results.waits[waits:],
         stores=stores,
+        made=made,
         before=(busy, r.task.running is not None),
         after=after,
     )
 
 
-def _settle(r: RunEvaluator, found: StepAnalysis, result: Any, start: Any) -> tuple[Any, list[tuple[Any, Any]]]:
-    """An evaluation's result, and what it has stored into older objects since `start`."""
+def _settle(r: RunEvaluator, found: StepAnalysis, result: Any, start: Any) -> tuple[Any, list[Any], set[int]]:
+    """An evaluation's result, what it has stored into older objects since `start`, and its own containers' ids."""
     heap = r.heap
     settle, found.peeks = Settle(heap), bool(r.locals.handler_reads)
     result = result if isinstance(result, Raised) else settle.visit(result, 0)
     handed_on: list[Any] = [o for o in settle.seen.values() if type(o) is list and id(o) not in heap.born and o]
     handed_on += [o for o in settle.seen.values() if isinstance(o, BaseMessage) and id(vars(o)) not in heap.born]
+    own = {call.uid for call in found.calls}
+    ids = [o.fields.get("id") for o in settle.seen.values() if type(o) is Unknown and o.fields]
+    handed_on += [one for one in ids if type(one) is Unknown and not one.needs <= own]  # of another step's answer
     found.uses_ids |= bool(handed_on) or found.stores or found.nested
     changed = [
         at
@@ -235,7 +241,10 @@ def _settle(r: RunEvaluator, found: StepAnalysis, result: Any, start: Any) -> tu
         and now is not start.overlay.get(at)
         and heap.watched.get(at) is not r.locals.handler_reads
     ]
-    return result, [(heap.objects[at], _settled(settle, heap.overlay[at])) for at in changed]
+    stores = [(heap.objects[at], _settled(settle, heap.overlay[at])) for at in changed]
+    made = {id(settled) for at, settled in settle.seen.items() if at in heap.born}
+    made.update(id(one.fields) for one in ids if type(one) is Unknown and one.needs and one.needs <= own)
+    return result, stores, made
 
 
 def _settled(settle: Settle, content: Any) -> Any:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 from stepwise.lookahead.record import LONGEST_WAIT
-from stepwise.lookahead.simulate import supersteps
+from stepwise.lookahead.simulate import outdating, supersteps
 from stepwise.lookahead.simulate.cache import PassCache
 from stepwise.lookahead.simulate.evaluator import Enough, RunEvaluator
 from stepwise.lookahead.simulate.prediction import Prediction, due, waits_of, waits_of_step
@@ -34,6 +34,7 @@ class Simulator:
         guessing, previewing: the sort of pass; see `RunEvaluator`.
         cache: shared with the run's `first` simulator.
         last: the prediction of its latest pass over the whole run.
+        skipping: the real run has moved since, and `last` was found to be still good.
     """
 
     def __init__(
@@ -42,12 +43,18 @@ class Simulator:
         self.tracker, self.run, self.guessing, self.previewing = tracker, tracker.run, guessing, previewing
         self.cache: PassCache = first.cache.sibling() if first else PassCache()
         self.last: Prediction | None = None
+        self.skipping = False
 
     @property
     def _only_starts_calls(self) -> bool:
         """A job and the learner must know all that a step does, and `observe` mode all that the run waits for."""
         settings = self.run.settings
         return settings.mode == "on" and not (self.run.resumable or settings.learn)
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether an evaluation that could start no call may be left out."""
+        return self._only_starts_calls and self.run.lookahead_is_optional and not self.previewing
 
     def evaluator(self, settings: Settings, deadline: float) -> RunEvaluator:
         """An evaluator for one pass, which must end by `deadline` on this thread's CPU clock."""
@@ -83,8 +90,14 @@ class Simulator:
             self.cache.wanted |= wanted
 
     def predict(self, deadline: float, launch: Callable[[Prediction], None]) -> Prediction:
-        """Follow the whole run. Raises `Overtaken` if the real run moves meanwhile."""
-        self.cache.wanted |= self.last.due() if self.last else set()
+        """Follow the whole run. Raises `Overtaken` if the real run moves meanwhile.
+
+        While the last prediction is not outdated, that is returned.
+        """
+        if self.last and self.may_skip and not outdating.is_outdated(self.last, self.tracker):
+            self.last.moves, self.skipping = self.tracker.position, True
+            return self.last
+        self.cache.wanted |= self._due()
         r = self.evaluator(self.run.root.settings, deadline)
         r.pacing.began_at, r.pacing.may_leave = self.tracker.position, self._only_starts_calls
         walk = live(r, self.run.root)
@@ -92,12 +105,20 @@ class Simulator:
         def progress() -> None:
             launch(self._found(r))
             if self.guessing and self.last:  # its passes are long, and answers arrive meanwhile
-                self.cache.wanted |= self.last.due()
+                self.cache.wanted |= self._due()
 
         walk.progress = progress
         prediction = self.last = self.prediction_of(r, partial(supersteps.follow, walk))
-        prediction.reached = walk.superstep
+        prediction.reached, self.skipping = walk.superstep, False
         return prediction
+
+    def _due(self) -> set[Hashable]:
+        """What the last pass waited for and has come. A call that never started ends with its step."""
+        if self.last is None:
+            return set()
+        steps = self.tracker.steps() if self.last.exhaustive else ()
+        finished = {step.step.uid for step in steps if step.step.finished}
+        return due([call for call in self.last.calls if call.entry or call.uid[0] not in finished], self.last.waits)
 
     def _found(self, r: RunEvaluator) -> Prediction:
         return Prediction(
@@ -111,12 +132,13 @@ class Simulator:
         )
 
     def prediction_of(self, r: RunEvaluator, evaluate: Callable[[], Any]) -> Prediction:
-        complete, cut_short, error = False, False, None
+        complete, cut_short, at_tail, error = False, False, False, None
         try:
             evaluate()
             complete = True
         except Stop as stop:
             stop.__traceback__ = None
+            at_tail = stop.obstacle.code == reasons.HORIZON.code and stop.obstacle.step in self.tracker.tail
         except Raised as raised:
             error, raised.__traceback__ = raised.error, None
             # After a guess, or code that it did not evaluate, the scout's picture may lack what the step needs.
@@ -135,6 +157,8 @@ class Simulator:
         )
         prediction.partial, prediction.ended, prediction.cut_short = False, complete, cut_short
         prediction.crossed, prediction.error = bool(r.results.waits), error
+        prediction.exhaustive = (complete or at_tail) and not (r.results.obstacles or any(r.results.waits))
+        prediction.tasks = r.results.tasks
         prediction.doubtful, prediction.fresh = held or r.results.wants_guesses, r.results.fresh
         return prediction
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,8 @@ class Prediction:
     previewing: bool
     partial: bool = True  # the pass goes on
     ended: bool = False  # it reached the end of the graph
+    exhaustive: bool = False  # it met no obstacle or undecided route up to the end, or up to the graph's tail
+    tasks: Collection[Hashable] = ()  # the uids of the steps that it came through
     error: Any = None  # what a step is going to raise
     crossed: bool = False  # it went past a route that is not decided
     cut_short: bool = False  # it found more calls than could start

@@ -76,9 +76,8 @@ def take_escapes(heap: Heap, first: int) -> tuple[Any, ...]:
 def _places(heap: Heap, values: Any) -> set[int]:
     """The ids of the containers in some values. Raises `TooMany`."""
     found = reachable(heap, values)
-    return {id(one) for one in found if type(one) in CONTAINERS} | {
-        id(r) for one in found for r in records_of(heap, one)
-    }
+    holders = [one for one in found if type(one) not in CONTAINERS]
+    return set(map(id, found)).difference(map(id, holders)) | {id(r) for one in holders for r in records_of(heap, one)}
 
 
 def _borrowed(heap: Heap, evaluation: Evaluation) -> set[int]:
@@ -89,6 +88,7 @@ def _borrowed(heap: Heap, evaluation: Evaluation) -> set[int]:
     kept += [content for _, content in evaluation.stores]
     with suppress(TooMany):
         used = _places(heap, kept) | {id(container) for container, _ in evaluation.stores}
+        used -= evaluation.made
         return used and used & _places(heap, evaluation.values.values())
     return inputs
 

@@ -34,6 +34,7 @@ def evaluate(
 ) -> TaskResult:
     r, real = walk.r, task.real
     r.task.last_step = task.name, walk.nodes[task.name].bound
+    r.results.tasks.add(uid)
     if real and real.finished:
         if real.failed or not walk.shape(task.name).is_state:
             raise walk.stop(reasons.STEP_FAILED, task.name)
