@@ -76,7 +76,7 @@ class StepView(Protocol):
         """Whether anything could use a call's key or destination now. Working them out is most of a tap's cost."""
 
     @property
-    def sparing(self) -> bool:
+    def traces_briefly(self) -> bool:
         """Whether the process is short of CPU. Calls are then timed and priced, but not compared for an audit."""
 
     @property
@@ -158,9 +158,9 @@ class CallContext(NamedTuple):
         return self.ignore_effects or self.step.wants_keys
 
     @property
-    def sparing(self) -> bool:
+    def traces_briefly(self) -> bool:
         """Whether a call here is only to be timed and priced."""
-        return self.step.sparing and not self.ignore_effects
+        return self.step.traces_briefly and not self.ignore_effects
 
     @property
     def early(self) -> Entry | None:

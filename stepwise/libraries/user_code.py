@@ -41,7 +41,7 @@ def describe(kind: Kind, here: CallContext, original: Any, args: tuple[Any, ...]
     call = UserCall(owner, args[1:], given, here.scope.tenant)
     if declared == "read_only":
         return Handling(call.read_spec(kind, name))
-    own = Retrieval(next(_UNEQUAL)) if here.sparing else _retrieval(type(owner), vars(owner), args[1:], given)
+    own = Retrieval(next(_UNEQUAL)) if here.traces_briefly else _retrieval(type(owner), vars(owner), args[1:], given)
     request = CallSpec(kind, name, call, likeness=(id(type(owner)), hash(own.identity)))
     retrieval = own if kind == "retrieval" else here.retrieval
     return Handling(request, ignore_effects=here.ignore_effects or bool(declared), retrieval=retrieval)

@@ -194,7 +194,7 @@ class Early:
     def __init__(self, run: Run, call: PredictedCall) -> None:
         self.run, self.name, self.settings = run, call.step, call.settings
         self.scope, self.has_handlers = call.scope, bool(run.root.handlers)
-        self.max_concurrency, self.wants_frames, self.sparing = None, False, False
+        self.max_concurrency, self.wants_frames, self.traces_briefly = None, False, False
         self.wants_keys = False
         self.gateway = self.run.gateway_for(call.settings)
 

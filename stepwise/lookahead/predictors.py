@@ -47,7 +47,7 @@ class Predictors:
         self._reads: set[Hashable] = set()
         self._most_calls: dict[str, int] = {}  # by step
         self._seat = GOVERNOR.enter(self.record.costs)
-        self._shed = self._woke_late = self.starved = False
+        self._shed = self._woke_late = self.short_of_cpu = False
         self._put_off = False  # by a surge of runs. It tries again at each superstep and each call
         wanted = settings.call_ahead or settings.merge or settings.early_steps or settings.early_tools
         self._may_wake = settings.mode != "off" and wanted
@@ -108,7 +108,7 @@ class Predictors:
         self._may_wake = False
         affordable = self._affordable()
         self._put_off = affordable and self.run.lookahead_is_optional and GOVERNOR.surging()
-        self.starved = not (affordable or self.run.settings.learn) and self._absent is ahead.SHED
+        self.short_of_cpu = not (affordable or self.run.settings.learn) and self._absent is ahead.SHED
         if self._put_off:
             self._absent = ahead.SHED
         elif affordable:
@@ -148,7 +148,7 @@ class Predictors:
             self._scout.launcher.halted = True
             if not self.run.table.has_untaken_reads():  # with no predictor, they would count as stale and be sent again
                 self._scout.stop()
-                self.starved = not self.run.settings.learn and self._absent is ahead.SHED
+                self.short_of_cpu = not self.run.settings.learn and self._absent is ahead.SHED
         pause = self._scout.superstep_began(invocation) if self._scout else None
         if self._others:
             self.launcher.halted |= self._shed or not self._affordable()
@@ -234,7 +234,7 @@ class Predictors:
         predicted = finished and bool(scout or others) and not self._shed
         GOVERNOR.leave(self._seat, spent_s=spent_s, saved_s=saved_s, predicted=predicted, finished=finished)
         self.record.note(self._most_calls, fruitful=scout.fruitful if scout and whole else None)
-        if self._absent and (self._call_count > 1 or self.starved):
+        if self._absent and (self._call_count > 1 or self.short_of_cpu):
             self.run.recorder.decide(self._absent.at())
         if scout or others:
             self.launcher.close([call.entry for call in calls])

@@ -61,7 +61,7 @@ class Annotations:
             scope = step.scope
             span.latency = None if scope.latency == step.run.recorder.trace.latency else scope.latency
             span.regions = [] if scope.local_only else None if scope.regions is None else sorted(scope.regions)
-        if step.sparing:
+        if step.traces_briefly:
             return
         request.adapter.annotate(span, value, self._outliner)
         if request.kind != "model" and span.status == "ok" and (asked := request.likeness or request.key):

@@ -47,7 +47,7 @@ class _Own:
 
 class Detached:
     max_concurrency: int | None = None
-    has_handlers = wants_keys = wants_frames = sparing = False
+    has_handlers = wants_keys = wants_frames = traces_briefly = False
 
     def __init__(
         self, name: str, settings: Settings, scope: Scope, gateway_for: Callable[[Settings], Gateway], payer: RunHandle

@@ -60,7 +60,7 @@ class Lookahead(Protocol):
         """Whether they want copies of answers, and the frames that lead to a call."""
 
     @property
-    def starved(self) -> bool:
+    def short_of_cpu(self) -> bool:
         """Whether the process was short of CPU, so that the run has none now and will get none."""
 
     @property
@@ -98,7 +98,7 @@ class Lookahead(Protocol):
 class NoLookahead:
     """A `Lookahead` that predicts nothing, as for a run that has ended."""
 
-    active = starved = busy = False
+    active = short_of_cpu = busy = False
 
     def _ignore(self, *events: Any, **details: Any) -> None:
         """Nothing is listening."""
@@ -326,8 +326,8 @@ class Step:
         return bool(early) and not all(each.takers or each.request.adapter.beneath_taps for each in reversed(early))
 
     @property
-    def sparing(self) -> bool:
-        return self.run.lookahead.starved and not (self.settings.store_content or self.wants_keys)
+    def traces_briefly(self) -> bool:
+        return self.run.lookahead.short_of_cpu and not (self.settings.store_content or self.wants_keys)
 
     @property
     def wants_frames(self) -> bool:

@@ -164,7 +164,7 @@ def _written(transport: Any, request: Any) -> Any:
 
 def _may_be_a_read(here: CallContext) -> bool:
     """Whether a request here may have its reply buffered. Any other is only measured."""
-    return not (here.within or here.sparing)
+    return not (here.within or here.traces_briefly)
 
 
 async def _send(io: BlockingIO, here: CallContext, send: Callable[[], Any], client: Any, args: Any, kwargs: Any) -> Any:

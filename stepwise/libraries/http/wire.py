@@ -233,7 +233,7 @@ async def _read(
     send: Callable[[], Any],
 ) -> Any:
     call, retrieval = HttpRead(client, wire, send), here.retrieval if here.step.settings.merge else None
-    if here.sparing:
+    if here.traces_briefly:
         request = CallSpec("http", request_name(wire.method, wire.url), host=host_of(wire.url))
     else:
         deferred, whole = call.keyable and not here.wants_keys, None if wire.streamed is None else not wire.streamed
