@@ -76,6 +76,7 @@ def new_process(request, monkeypatch):
     if not request.node.get_closest_marker("governed"):
         monkeypatch.setattr(governor, "pays", lambda costs, load: True)
         monkeypatch.setattr(governor, "SURGE_CORES", math.inf)
+        monkeypatch.setattr(governor, "SATURATED", math.inf)
         monkeypatch.setattr(pauses, "ALLOWANCE_S", 30)
         monkeypatch.setattr(record, "OBSERVED_AT_FIRST", math.inf)
 

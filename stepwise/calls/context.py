@@ -18,6 +18,7 @@ from stepwise.calls.gateway import Gateway
 from stepwise.calls.handle import RunHandle
 from stepwise.calls.spec import CallSpec, Effect
 from stepwise.calls.table import CallTable, Entry
+from stepwise.runtime import forks
 from stepwise.runtime.sync_async import BlockingIO, Pause, blocks_a_loop
 from stepwise.settings.options import Settings
 from stepwise.settings.scopes import Scope
@@ -66,6 +67,7 @@ class StepView(Protocol):
     settings: Settings
     scope: Scope
     max_concurrency: int | None
+    traces_briefly: bool  # the process is short of CPU, so calls are timed and priced, but not compared for an audit
 
     @property
     def has_handlers(self) -> bool:
@@ -74,10 +76,6 @@ class StepView(Protocol):
     @property
     def wants_keys(self) -> bool:
         """Whether anything could use a call's key or destination now. Working them out is most of a tap's cost."""
-
-    @property
-    def traces_briefly(self) -> bool:
-        """Whether the process is short of CPU. Calls are then timed and priced, but not compared for an audit."""
 
     @property
     def wants_frames(self) -> bool:
@@ -103,6 +101,9 @@ class StepView(Protocol):
 
     def note(self, request: CallSpec, span: Span, value: Any) -> None:
         """Annotate the span of a call that has ended."""
+
+    def unlisted(self, request: CallSpec) -> Entry | None:
+        """An entry outside the table for a deferred call. None if a predictor is awake, or has woken for this call."""
 
     def arrive(self, request: CallSpec, span: Span, here: CallContext, earlier: Arrival | None) -> Arrival:
         """Count the effects that came before this call, and take its entry. `earlier` is its last try, if any."""
@@ -196,14 +197,16 @@ def active() -> CallContext | None:
     if scout.executing:
         raise ScoutReachedTap
     here = current.get()
-    if here is None or not (table := here.step.run.table).bypassed or (here.early and not table.inherited):
+    if here is None or not ((table := here.step.run.table).ended or table.forks != forks.count):  # the usual case
+        return here
+    if not table.bypassed or (here.early and not table.inherited):
         return here
     return CallContext(here.step.detached(), None) if here.scope.restricted else None
 
 
 def avoid_blocking_loop(here: CallContext, io: BlockingIO) -> None:
     """Keep a sync call in an async step out of pools. While it waited, no other run on its loop would move."""
-    if here.step.run.loop and blocks_a_loop(io):
+    if not io.is_async and here.step.run.loop and blocks_a_loop(io):
         here.step.run.task.release_early(here.step.name, BLOCKS_A_LOOP)
 
 

@@ -83,6 +83,10 @@ def declaration(settings: Settings | None, thing: Any, *names: str) -> Declarati
     return _by_name(settings.read_only, settings.harmless, (*names, qualified, f"{module}.{qualified}"))
 
 
+def declares_anything(settings: Settings | None) -> bool:
+    return bool(_marked or (settings and (settings.read_only or settings.harmless)))
+
+
 def is_read_only(settings: Settings, runnable: Any, step: str) -> bool:
     """Whether a step is declared `read_only`, by its name or by its function."""
     function = getattr(runnable, "func", None) or getattr(runnable, "afunc", None)

@@ -40,9 +40,9 @@ class Execution:
 
     async def call(self, send: Callable[[], Any]) -> Any:
         """Send a call that does not stream, and return its answer."""
+        cached = self.request.cached_as
         try:
             with at(self.here):
-                cached = self.request.cached_as
                 value = await (through_cache(self.io, self.here, self.entry, send) if cached else self.io.call(send))
         except BaseException as error:
             await self.end(None, error)
@@ -69,11 +69,12 @@ class Execution:
             work.first_token_ms = self.run.recorder.now() - work.start_ms
             spans.mark(self.request, work, item)
         self.items.append(self.request.adapter.copy(item) if self.copying else item)
-        if entry.early:
+        if entry.stream:
             entry.stream.push(item)
         if self.preview and (preview := self.preview.feed(item)) is not None:
             entry.preview = preview
-            await self._notify_predictors()
+            if pause := self.run.answered(entry):
+                await self.io.pause(pause)
         return item
 
     async def end(self, value: Any, error: BaseException | None) -> None:
@@ -82,7 +83,8 @@ class Execution:
         if entry.ended:
             return
         entry.work.end_ms, entry.abort = self.run.recorder.now(), None
-        entry.work.status, entry.work.error = spans.outcome(error)
+        if error is not None:
+            entry.work.status, entry.work.error = spans.outcome(error)
         entry.value, entry.error = value, error
         try:
             if error is None:
@@ -94,8 +96,8 @@ class Execution:
         try:
             if self.source is not None:
                 await self.io.close(self.source)
-            if entry.usable or not entry.early:
-                await self._notify_predictors()
+            if (entry.usable or not entry.early) and (pause := self.run.answered(entry)):
+                await self.io.pause(pause)  # so that predictors see the answer before the real step changes anything
         finally:
             entry.release()
 
@@ -129,11 +131,6 @@ class Execution:
                 entry.view = (request.adapter.view(seen),)
         except Exception:  # an answer that cannot be copied goes only to its first taker
             entry.shareable = False
-
-    async def _notify_predictors(self) -> None:
-        """Predictors see an answer before the real step does, so that they evaluate it before it changes anything."""
-        if pause := self.run.answered(self.entry):
-            await self.io.pause(pause)
 
 
 def _is_the_calls_own(error: BaseException, entry: Entry) -> bool:

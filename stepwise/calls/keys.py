@@ -129,9 +129,14 @@ def sketch(value: Any, other: Callable[[Any], Hashable], depth: int = 3) -> Hash
     if cls not in (list, tuple, dict) or len(value) > 32 or not depth:
         return other(value)
     if cls is not dict:
+        if _SCALARS.issuperset(map(type, value)):
+            return tuple(value)
         return tuple([item if type(item) in _SCALARS else sketch(item, other, depth - 1) for item in value])
-    names = tuple(value) if is_flat(value) else sketch(list(value), other, depth)
-    return names, sketch(list(value.values()), other, depth)
+    names, values = tuple(value), tuple(value.values())
+    return (
+        names if _SCALARS.issuperset(map(type, names)) else sketch(names, other, depth),
+        values if _SCALARS.issuperset(map(type, values)) else sketch(values, other, depth),
+    )
 
 
 class _Freezer:

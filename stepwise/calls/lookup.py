@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -61,30 +61,29 @@ class Lookup:
     async def answer(self) -> Any:
         value, error = None, None
         try:
-            value = await self._answer()
-            return value
+            while True:
+                arrival = await self._arrive()
+                entry = arrival.entry
+                if self.execution and self.io.is_async and self.request.shared:
+                    return (value := await self._share(self.execution, entry))
+                if self.execution:
+                    return (value := await self.execution.call(self.send))
+                await self._join(entry)
+                if entry.usable and arrival.first and entry.error:
+                    raise entry.error
+                if entry.usable and (arrival.first or entry.shareable):
+                    adapter = self.request.adapter
+                    taken = entry.value if arrival.first else adapter.copy(entry.shared_value)
+                    return (value := await adapter.replay(self.io, taken))
         except BaseException as raised:
             error = raised
             raise
         finally:
             self._close(value, error)
 
-    async def _answer(self) -> Any:
-        while True:
-            arrival = await self._arrive()
-            entry = arrival.entry
-            if self.execution and self.io.is_async and self.request.shared:
-                return await self._share(self.execution, entry)
-            if self.execution:
-                return await self.execution.call(self.send)
-            await self._join(entry)
-            if entry.usable and arrival.first and entry.error:
-                raise entry.error
-            if entry.usable and (arrival.first or entry.shareable):
-                adapter = self.request.adapter
-                return await adapter.replay(self.io, entry.value if arrival.first else adapter.copy(entry.shared_value))
-
     async def _join(self, entry: Entry) -> None:
+        if entry.released:
+            return
         entry.waiters += 1
         try:
             with lending_slot(entry.request.pooled):
@@ -112,6 +111,7 @@ class Lookup:
             entry = (self.arrival or await self._arrive()).entry
             if self.execution:
                 return await self.execution.next(self.send)
+            assert entry.stream  # nothing but an early call answers another stream
             if not entry.usable and not self.position:
                 self.arrival = None
             elif self.position < len(entry.stream.items):
@@ -150,14 +150,17 @@ class Lookup:
         spans.end(self.here, self.request, span, value, error)
 
 
-def goes_through_table(request: CallSpec) -> bool:
-    """Whether a call gets a `Lookup`. Any other is only timed."""
-    return request.deferred or request.key is not None
+def untabled(here: CallContext, request: CallSpec) -> spans.traced | None:
+    """What times a call that the table has no part in, or None if the call needs a `Lookup`."""
+    if request.deferred:
+        entry = here.step.unlisted(request)
+        return spans.traced(here, request, entry) if entry else None
+    return spans.traced(here, request) if request.key is None else None
 
 
 def ask(here: CallContext, request: CallSpec, send: Callable[[], Any]) -> Any:
     return finish(Lookup(SYNC, here, request, send).answer())
 
 
-async def ask_async(here: CallContext, request: CallSpec, send: Callable[[], Any]) -> Any:
-    return await Lookup(ASYNC, here, request, send).answer()
+def ask_async(here: CallContext, request: CallSpec, send: Callable[[], Any]) -> Coroutine[Any, Any, Any]:
+    return Lookup(ASYNC, here, request, send).answer()

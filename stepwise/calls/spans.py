@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextvars import Token
 from typing import Any
 
-from stepwise.calls.context import PARKED, Abandon, CallContext, at
+from stepwise.calls.context import PARKED, Abandon, CallContext, current
 from stepwise.calls.spec import CallSpec
 from stepwise.calls.table import Entry
 from stepwise.trace.model import Span, Status
@@ -38,10 +37,11 @@ def end(here: CallContext, request: CallSpec, span: Span, value: Any, error: Bas
         span.start_ms = span.end_ms = span.got_ms
     elif span.how == "direct" or span.end_ms <= span.start_ms:
         span.end_ms = span.got_ms
-    span.status, span.error = outcome(error)
-    span.retries -= bool(error and span.retries)  # failed attempts were counted, and none followed the last
     if error is None:
         request.adapter.follow(span, value, run.recorder.now)
+    else:
+        span.status, span.error = outcome(error)
+        span.retries -= bool(span.retries)  # failed attempts were counted, and none followed the last
     try:
         here.step.note(request, span, value)
         if here.step.settings.store_content:
@@ -69,7 +69,7 @@ def mark(request: CallSpec, span: Span | None, value: Any) -> None:
 
 
 def measure(here: CallContext, request: CallSpec, span: Span, value: Any) -> None:
-    if not request.streamed:
+    if span.served and not request.streamed:
         mark(request, span, value)
     try:
         request.adapter.measure(span, value)
@@ -79,20 +79,39 @@ def measure(here: CallContext, request: CallSpec, span: Span, value: Any) -> Non
         here.step.run.fault(fault)
 
 
-@contextmanager
-def traced(here: CallContext, request: CallSpec, **inside: Any) -> Iterator[list[Any]]:
-    """Time a call that the table has no part in. The block appends the call's result to the list."""
-    span, recorder = begin(here, request), here.step.run.recorder
-    results: list[Any] = []
-    error: BaseException | None = None
-    token = recorder.enter(span)
-    try:
-        with at(here._replace(span=span, meter=span if request.kind in ("model", "embedding") else None, **inside)):
-            yield results
-        measure(here, request, span, results[0])
-    except BaseException as raised:
-        error = raised
-        raise
-    finally:
-        recorder.leave(token)
-        end(here, request, span, results[0] if results else None, error)
+class traced:
+    """Times a call that the table has no part in. The block appends the call's result to the list that it is given.
+
+    With an `entry`, the code inside is part of that call, as it is under `Execution`. It is a class, as `contextlib`
+    costs several times as much.
+    """
+
+    _tokens: tuple[object, Token[CallContext | None]]
+    __slots__ = ("_entry", "_here", "_inside", "_request", "_results", "_span", "_tokens")
+
+    def __init__(self, here: CallContext, request: CallSpec, entry: Entry | None = None, **inside: Any) -> None:
+        self._here, self._request, self._entry, self._inside = here, request, entry, inside
+        self._results: list[Any] = []
+
+    def __enter__(self) -> list[Any]:
+        here, entry = self._here, self._entry
+        span = self._span = begin(here, self._request)
+        if entry:
+            entry.work = span
+            self._tokens = None, current.set(here._replace(span=span, meter=span, within=entry, repeatable=True))
+        else:
+            meter = span if self._request.kind in ("model", "embedding") else None
+            inside = here._replace(span=span, meter=meter, **self._inside)
+            self._tokens = here.step.run.recorder.enter(span), current.set(inside)
+        return self._results
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        here, value = self._here, self._results[0] if self._results else None
+        current.reset(self._tokens[1])
+        if error is None:
+            measure(here, self._request, self._span, value)
+        if self._tokens[0] is not None:
+            here.step.run.recorder.leave(self._tokens[0])
+        end(here, self._request, self._span, value, error)
+        if entry := self._entry:
+            entry.error, entry.usable, entry.ended, entry.released = error, error is None, True, True

@@ -51,11 +51,12 @@ class Entry:
     shared_value: Any = None  # a copy of `value` that nobody's code has touched, for later takers
     view: tuple[Any] | None = None  # what the user's code gets from `value`, for predictors
     preview: Any = None  # what its stream has settled so far, for predictors
+    stream: StreamBuffer[Any] | None = None  # the items so far, if it is early and streams
 
     # Any thread may cancel it
     cancelled = False
     abort: Callable[[], None] | None = None  # interrupts the sending
-    _released = False
+    released = False  # those who wait for it may go on
 
     def __init__(self, request: CallSpec, count: int, now: float, *, early: bool) -> None:
         self.request, self.early = request, early
@@ -65,13 +66,14 @@ class Entry:
         self.work = Span(0, None, request.kind, request.name, now, now, None, None)  # what was measured of it
         self.merged: list[Span] = []  # of the later takers
         self.on_taken: list[Callable[[], object]] = []
-        self.stream: StreamBuffer[Any] = StreamBuffer()  # the items so far, if it is early and streams
+        if early and request.streamed:
+            self.stream = StreamBuffer()
 
     @property
     def done(self) -> Future[None]:
         """Done once the outcome may be delivered. It is made on demand, since nobody waits for most calls."""
         done: Future[None] = vars(self).get("_done") or vars(self).setdefault("_done", Future())
-        if self._released:
+        if self.released:
             _finish(done)
         return done
 
@@ -83,15 +85,28 @@ class Entry:
 
     def release(self) -> None:
         """Wake those who wait for it."""
-        self._released = True
+        self.released = True
         if done := vars(self).get("_done"):
             _finish(done)
-        self.stream.close()
+        if self.stream:
+            self.stream.close()
 
     def cancel(self) -> None:
         self.cancelled, self.usable = True, False
         if abort := self.abort:
             abort()
+
+
+class UnlistedEntry(Entry):
+    """A call that the real run sends without the table, since no predictor is awake. Its own span is its `work`."""
+
+    early = shareable = False
+    count = began = 0
+    takers = 1
+
+    def __init__(self, request: CallSpec) -> None:
+        self.request, self.resources, self.position = request, request.resources, request.position
+        self.merged, self.on_taken = [], []
 
 
 def _finish(done: Future[None]) -> None:
@@ -118,7 +133,7 @@ class CallTable:
         self.used: set[Destination] = set()  # where the real run has sent requests
         self.refusals: dict[Hashable, Any] = {}  # of early requests, until the real run repeats them
         self.repeated: set[Hashable] = set()  # the calls that have had their one repeat
-        self._forks = forks.count
+        self.forks = forks.count  # when it was made
         self.closed = False
         self.ended = False  # it is closed, and the steps that were still running have ended too
         self.parked = False  # its durable job is unwinding, and a call that went by the taps would be sent
@@ -126,12 +141,12 @@ class CallTable:
     @property
     def bypassed(self) -> bool:
         """Whether the taps let calls through untouched, as the run is over or is another process's."""
-        return (self.ended and not self.parked) or self._forks != forks.count
+        return (self.ended and not self.parked) or self.forks != forks.count
 
     @property
     def inherited(self) -> bool:
         """Whether this is a forked child's copy, whose locks and calls belong to threads that are not here."""
-        return self._forks != forks.count
+        return self.forks != forks.count
 
     def note_used(self, destinations: Iterable[Destination]) -> None:
         for destination in destinations:
@@ -188,7 +203,7 @@ class CallTable:
         does not wait for an early call.
         """
         with self.lock:
-            found = self.find(request, claimed, wanted)
+            found = self.find(request, claimed, wanted) if request.key else None
             if found and not found.ended:
                 on_loop = found.request.is_async and not request.is_async and asyncio._get_running_loop()
                 found = None if on_loop or (locked and found.early) else found

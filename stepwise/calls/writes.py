@@ -43,4 +43,7 @@ def _writing(resource: Hashable) -> Iterator[None]:
 
 def since(moment: int, resources: Iterable[Hashable]) -> bool:
     """Whether any of these resources was written to after `moment`."""
-    return max(map(_last_write.get, resources, itertools.repeat(_forgotten_at)), default=0) > moment
+    for resource in resources:  # noqa: SIM110 - a generator costs several times as much
+        if _last_write.get(resource, _forgotten_at) > moment:
+            return True
+    return False

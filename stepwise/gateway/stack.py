@@ -83,11 +83,11 @@ class LayeredGateway:
     def transport_for(self, url: str, scope: Scope) -> Transport | None:
         if not feeds_a_model(url):
             return None
-        top: ModelTransport = ClientTransport()
+        top: ModelTransport | None = None
         for layer in reversed(self._layers):
             if layer.applies(self._settings, url, scope):
-                top = layer(top)
-        return LayerStack(self._settings, top) if isinstance(top, Layer) else None
+                top = layer(top or ClientTransport())
+        return LayerStack(self._settings, top) if top else None
 
     def note_server(self, url: str, server: str | None) -> None:
         targets.note_server(url, server)

@@ -97,11 +97,12 @@ def declared(settings: Settings, url: str, model: str | None = None) -> str | No
 
 def known(settings: Settings, url: str) -> Endpoint | None:
     """The endpoint at a URL: a declared one, a llama-server that has been seen, or a provider. None if unknown."""
-    if name := declared(settings, url):
+    if settings.endpoints and (name := declared(settings, url)):
         return settings.endpoints[name]
     if llama_hosts and host_of(url) in llama_hosts:
         return _undeclared("llama.cpp")
-    return next((_undeclared(kind) for host, kind in PROVIDERS.items() if url.startswith(host)), None)
+    kind = PROVIDERS.get(url[: url.find("/", len("https://")) + 1])
+    return _undeclared(kind) if kind else None
 
 
 @cache

@@ -71,7 +71,7 @@ def _call(r: Evaluator, model: Any, value: Any, mode: Mode, kwargs: dict[str, An
     if acting := acts(_known(r, kwargs), vars(model)):
         r.effect(reasons.STATEFUL_REQUEST.filled(what=acting))
         return _pending(r.needs(value))
-    if clients.changed(r, *(part for name, part in vars(model).items() if name.endswith("client"))):
+    if r.heap.overlay and clients.changed(r, *(part for name, part in vars(model).items() if name.endswith("client"))):
         r.effect(reasons.MODEL_CLIENT_CHANGED)
         return _pending(r.needs(value))
     try:

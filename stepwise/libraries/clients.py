@@ -10,6 +10,7 @@ from functools import lru_cache
 from itertools import chain, compress, repeat
 from operator import is_not
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel
 
@@ -67,6 +68,7 @@ _CREDENTIALS = (
 _USUAL_HEADERS = (b"accept", b"accept-encoding", b"connection")
 _senders: dict[bytes, bytes] = {}  # by the digest of an SDK client and its cookies
 _built: dict[Hashable, tuple[Any, ...]] = {}
+_sdk_digests: WeakKeyDictionary[Any, tuple[list[Any], bytes]] = WeakKeyDictionary()  # each with its `_snapshot`
 
 
 @by_class
@@ -119,9 +121,27 @@ class ClientDigests(dict[int, bytes]):
 
 
 def _sdk_digest(client: Any) -> bytes:
+    """Each call needs it, so it is kept for as long as the client looks the same."""
+    snapshot = _snapshot(client)
+    if snapshot and (kept := _sdk_digests.get(client)) and kept[0] == snapshot:
+        return kept[1]
     url, credentials, headers, query, http = _sdk_client(client)
     given = credentials if is_flat(credentials) and not query else key_of(credentials, query)
-    return digest_of((name_of(type(client)), url, given, sorted(headers.items()), _http_client(http)))
+    digest = digest_of((name_of(type(client)), url, given, sorted(headers.items()), _http_client(http)))
+    if snapshot and snapshot == _snapshot(client):  # else another thread has just changed it
+        _sdk_digests[client] = snapshot, digest
+    return digest
+
+
+def _snapshot(client: Any) -> list[Any] | None:
+    """All that a usual SDK client's digest is made from. None if it holds cookies, a query or code."""
+    http, credentials = client._client, [*map(getattr, repeat(client), _CREDENTIALS, repeat(None))]
+    if client._custom_query or http._cookies.jar._cookies or any(http._event_hooks.values()):
+        return None
+    if "send" in vars(http) or not is_flat(credentials):
+        return None
+    connection = http._transport, http._auth, http._params, http._mounts.copy(), http._headers._list.copy()
+    return [client.base_url, credentials, dict(client._custom_headers), type(http), connection]
 
 
 def _check_no_hook(part: Any) -> None:
@@ -166,7 +186,8 @@ def _sender(client: Any, digests: ClientDigests) -> bytes:
     """As whom, and by which way, an SDK's client sends. Clients that differ in nothing else are one sender."""
     if not hasattr(client, "_custom_headers"):
         return key_of(client)
-    cookies = sorted([(each.name, each.value) for each in _cookies(client._client) if is_personal(each.name)])
+    jar = _cookies(client._client)
+    cookies = sorted([(each.name, each.value) for each in jar if is_personal(each.name)]) if jar else []
     exact = digest_of((digests.of(client), cookies)) if cookies else digests.of(client)
     if (sender := _senders.get(exact)) is None:
         url, credentials, headers, query, http = _sdk_client(client)
@@ -300,8 +321,9 @@ def allowed(gateway: Gateway, scope: Scope, host: str | None, name: str, client:
 
 
 def check_allowed(here: CallContext, host: str | None, name: str, client: Any = None) -> None:
-    if not allowed(here.step.gateway, here.scope, host, name, client):
-        raise StepwiseError(here.scope.refusal(f"{name} would go to {host or 'its provider'}"))
+    scope = here.step.scope_now()
+    if scope.confined and not allowed(here.step.gateway, scope, host, name, client):
+        raise StepwiseError(scope.refusal(f"{name} would go to {host or 'its provider'}"))
 
 
 def build(r: Evaluator, make: Any, args: list[Any], kwargs: dict[str, Any], kind: type | None = None) -> Any:

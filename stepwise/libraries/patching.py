@@ -71,7 +71,7 @@ def _described(describe: Describer, original: Any, args: tuple[Any, ...], kwargs
     if here is None or here.owner is owner:
         return None, None
     if here.within:
-        if here.early and here.early.request.transparent and here.step.has_handlers:
+        if here.within.early and here.within.request.transparent and here.step.has_handlers:
             raise Abandon  # the user's code has reached something that the run's handlers must hear of
         if here.within.request.kind in _PRICED or here.scope.max_cost is None:
             return None, None
@@ -92,7 +92,9 @@ def _described(describe: Describer, original: Any, args: tuple[Any, ...], kwargs
 
 def _sender(io: BlockingIO, here: CallContext, request: CallSpec, send: Callable[[], Any]) -> Callable[[], Any]:
     """`send`, held to the run's `max_cost` if it has one."""
-    call = metered(io, here.step, here.scope, request, early=here.early is not None)
+    if request.kind not in _PRICED or (scope := here.step.scope_now()).max_cost is None:
+        return send
+    call = metered(io, here.step, scope, request, early=here.early is not None)
     return call.sender(send) if call else send
 
 
@@ -120,40 +122,52 @@ def _effects(here: CallContext, handling: Handling) -> Any:
     return writing(here) if handling.writes else writes.NO_WRITE
 
 
-def _function(original: Any, describe: Describer, access: Access | None) -> Any:
+def _function(original: Any, describe: Describer) -> Any:
     def tap(*args: Any, **kwargs: Any) -> Any:
         here, handling = _described(describe, original, args, kwargs)
-        with writes.to(access and _accessed(access, args, kwargs)):
-            if not handling:
-                return original(*args, **kwargs)
-            send = _sender(SYNC, here, handling.request, functools.partial(original, *args, **kwargs))
-            if handling.only_metered:
-                return send()
-            if calls_lookup.goes_through_table(handling.request):
-                return calls_lookup.ask(here, handling.request, send)
-            with _effects(here, handling), spans.traced(here, handling.request) as results:
-                results.append(send())
+        if not handling:
+            return original(*args, **kwargs)
+        send = _sender(SYNC, here, handling.request, functools.partial(original, *args, **kwargs))
+        if handling.only_metered:
+            return send()
+        if not (timed := calls_lookup.untabled(here, handling.request)):
+            return calls_lookup.ask(here, handling.request, send)
+        with _effects(here, handling), timed as results:
+            results.append(send())
         return results[0]
 
     return tap
 
 
-def _coroutine(original: Any, describe: Describer, access: Access | None) -> Any:
+def _coroutine(original: Any, describe: Describer) -> Any:
     async def tap(*args: Any, **kwargs: Any) -> Any:
         here, handling = _described(describe, original, args, kwargs)
-        with writes.to(access and _accessed(access, args, kwargs)):
-            if not handling:
-                return await original(*args, **kwargs)
-            send = _sender(ASYNC, here, handling.request, functools.partial(original, *args, **kwargs))
-            if handling.only_metered:
-                return await send()
-            if calls_lookup.goes_through_table(handling.request):
-                return await calls_lookup.ask_async(here, handling.request, send)
-            with _effects(here, handling), spans.traced(here, handling.request) as results:
-                results.append(await send())
+        if not handling:
+            return await original(*args, **kwargs)
+        send = _sender(ASYNC, here, handling.request, functools.partial(original, *args, **kwargs))
+        if handling.only_metered:
+            return await send()
+        if not (timed := calls_lookup.untabled(here, handling.request)):
+            return await calls_lookup.ask_async(here, handling.request, send)
+        with _effects(here, handling), timed as results:
+            results.append(await send())
         return results[0]
 
     return tap
+
+
+def _tap_of(original: Any, describe: Describer, access: Access | None, *, awaits: bool) -> Any:
+    tap = (_coroutine if awaits else _function)(original, describe)
+
+    def accessing(*args: Any, **kwargs: Any) -> Any:
+        with writes.to(_accessed(access, args, kwargs)):
+            return tap(*args, **kwargs)
+
+    async def awaiting(*args: Any, **kwargs: Any) -> Any:
+        with writes.to(_accessed(access, args, kwargs)):
+            return await tap(*args, **kwargs)
+
+    return tap if access is None else awaiting if awaits else accessing
 
 
 class _TracedStream:
@@ -181,7 +195,7 @@ class _TracedStream:
 
 
 def _open_stream(io: BlockingIO, here: CallContext, handling: Handling, send: Callable[[], Any]) -> Any:
-    if calls_lookup.goes_through_table(handling.request):
+    if handling.request.deferred or handling.request.key is not None:
         return calls_lookup.Lookup(io, here, handling.request, send)
     return _TracedStream(io, here, handling, send)
 
@@ -245,7 +259,7 @@ def tap(
         proxy, original = original, original.__wrapped__
     if type(original) is types.FunctionType and not _is_tap(original):
         awaits = inspect.iscoroutinefunction(original) if is_async is None else is_async
-        tap = _named_like(original, (_coroutine if awaits else _function)(original, describe, access), rule)
+        tap = _named_like(original, _tap_of(original, describe, access, awaits=awaits), rule)
         if proxy is None:
             patches.install(cls, name, tap, Purpose.CALLS)
         else:
@@ -254,7 +268,7 @@ def tap(
 
 def tapped(original: Any, describe: Describer, rule: Rule | None, access: Access | None) -> Any:
     """The tap for any function, for the caller to put in its place."""
-    tap = (_coroutine if inspect.iscoroutinefunction(original) else _function)(original, describe, access)
+    tap = _tap_of(original, describe, access, awaits=inspect.iscoroutinefunction(original))
     return _named_like(original, tap, rule)
 
 

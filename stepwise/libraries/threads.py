@@ -129,7 +129,9 @@ def install() -> None:
         callers = frames_above(sys._getframe(1))[:2] if here and _may_wait_for_pools(here) else ()
         if here and any(map(_wants_any_thread, callers)) and not self._initializer:
             return step_threads.in_place_of(self).submit(functools.partial(_carrying(here, function), *args, **kwargs))
-        return submit(self, _carrying(here, function) if _has_something_to_carry() else function, *args, **kwargs)
+        return submit(
+            self, _carrying(here, function) if here or _has_something_to_carry() else function, *args, **kwargs
+        )
 
     patches.install(ThreadPoolExecutor, "submit", submit_in_run, Purpose.CONTEXT)
     patching.tap_with(BaseChatModel, "agenerate", _before_a_task, purpose=Purpose.CONTEXT, only_if=_wants_frames)

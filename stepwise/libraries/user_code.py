@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from stepwise.calls.context import CallContext, Retrieval
-from stepwise.calls.declared import PLUMBING, Declaration, UserCall, declaration
+from stepwise.calls.declared import PLUMBING, Declaration, UserCall, declaration, declares_anything
 from stepwise.calls.keys import key_or_none, sketch
 from stepwise.calls.spec import CallSpec, Effect
 from stepwise.libraries import handlers, runnables
@@ -27,6 +27,8 @@ _UNEQUAL = itertools.count()
 
 
 def declared_of(settings: Any, owner: Any) -> Declaration | None:
+    if not declares_anything(settings):
+        return None
     fields = vars(owner)
     functions = [fields[name] for name in ("func", "coroutine") if fields.get(name)]
     found = (declaration(settings, thing, fields.get("name") or "") for thing in (owner, *functions))
@@ -37,11 +39,14 @@ def describe(kind: Kind, here: CallContext, original: Any, args: tuple[Any, ...]
     owner = args[0]
     name = vars(owner).get("name") or type(owner).__name__
     declared = None if here.ignore_effects else declared_of(here.step.settings, owner)
+    if not declared and here.traces_briefly:  # no read inside it is merged, and no repeat is looked for
+        retrieval = Retrieval(next(_UNEQUAL)) if kind == "retrieval" else here.retrieval
+        return Handling(CallSpec(kind, name), retrieval=retrieval)
     given = _given(owner, kwargs)
     call = UserCall(owner, args[1:], given, here.scope.tenant)
     if declared == "read_only":
         return Handling(call.read_spec(kind, name))
-    own = Retrieval(next(_UNEQUAL)) if here.traces_briefly else _retrieval(type(owner), vars(owner), args[1:], given)
+    own = _retrieval(type(owner), vars(owner), args[1:], given)
     request = CallSpec(kind, name, call, likeness=(id(type(owner)), hash(own.identity)))
     retrieval = own if kind == "retrieval" else here.retrieval
     return Handling(request, ignore_effects=here.ignore_effects or bool(declared), retrieval=retrieval)

@@ -108,6 +108,9 @@ class Governor:
             self._advance()
             return self._demand + self._use * self._unknown / self.runs
 
+    def saturated(self) -> bool:
+        return self.runs > 1 and self.load() >= SATURATED
+
     def surging(self) -> bool:
         with self._lock:
             if min(self.runs, len(self._arrivals)) < SURGE_RUNS:

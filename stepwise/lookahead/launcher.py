@@ -15,6 +15,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from stepwise.calls import hosts
 from stepwise.calls.context import CallContext, StepView
 from stepwise.calls.execute import start_early
+from stepwise.calls.gateway import Gateway
 from stepwise.calls.spec import Effect
 from stepwise.calls.table import Entry
 from stepwise.libraries import patching
@@ -48,6 +49,7 @@ class Launcher:
         self.objections: dict[Hashable, Obstacle] = {}  # by call, the last safety rule that held it back
         self.guesses = guess_budget.GuessBudget(run.settings)
         self.warming = PrefixWarmup(run)
+        self._runs_gateway = run.gateway_for(run.settings)
 
     def launch(self, prediction: Prediction, is_current: Callable[[], bool]) -> bool:
         """Start what may start. While a pass goes on, that is only what needs no choosing among calls.
@@ -69,9 +71,9 @@ class Launcher:
             ready.sort(key=lambda call: -lengths[call.uid])
         budget = prediction.guesses or (self.guesses if prediction.guessing else None)
         for call in ready:
-            if self._room(call) <= 0 and hosts.host(call.request.host).narrowed():
+            if (full := self._room(call) <= 0) and hosts.host(call.request.host).narrowed():
                 self.run.recorder.decide(ahead.HOST_NARROWED.at(call.step, call.site))
-            if self._room(call) <= 0 or not self._within_limits(call, prediction):
+            if full or not self._within_limits(call, prediction):
                 continue
             if budget and (reason := budget.refuses(call)):
                 self.run.recorder.decide(reason.at(call.step, call.site))
@@ -87,7 +89,7 @@ class Launcher:
         limit = self.run.root.max_concurrency
         if self.halted or self.settings.mode != "on" or not (call.settings.call_ahead and self._can_go(call)):
             return None
-        if objection := safety.objection(call, self.table, self.run.gateway_for(call.settings)):
+        if objection := safety.objection(call, self.table, self._gateway(call)):
             self.run.recorder.decide(objection.message.at(call.step, call.site))
         elif budgeted and (reason := self.guesses.refuses(call)):
             self.run.recorder.decide(reason.at(call.step, call.site))
@@ -100,6 +102,9 @@ class Launcher:
         if method := patching.mocked():
             self.run.recorder.decide(ahead.MOCKED.filled(method=method).at())
         return bool(method)
+
+    def _gateway(self, call: PredictedCall) -> Gateway:
+        return self._runs_gateway if call.settings is self.settings else self.run.gateway_for(call.settings)
 
     def _wanted(self, call: PredictedCall, prediction: Prediction) -> bool:
         request, settings = call.request, call.settings
@@ -118,17 +123,17 @@ class Launcher:
         allowed = settings.mode == self.settings.mode
         deferrable = not self.run.task.attended or call.scope.latency == "interactive"
         gathered = deferrable and self._gathered(call)
-        request.pooled = gathered or (deferrable and self.run.gateway_for(settings).delays(call.scope))
+        request.pooled = gathered or (deferrable and self._gateway(call).delays(call.scope))
         # `behind` says that the real run has something to wait for first, and so would not send the call now itself.
         # A sync call may be waiting for a thread that another call of its pool holds.
         return usable and allowed and (call.behind or (gathered and not request.is_async))
 
     def _gathered(self, call: PredictedCall) -> bool:
         request = call.request
-        return self.run.gateway_for(call.settings).gathers(call.scope, request.kind, request.name, request.host)
+        return self._gateway(call).gathers(call.scope, request.kind, request.name, request.host)
 
     def _safe(self, call: PredictedCall) -> bool:
-        if objection := safety.objection(call, self.table, self.run.gateway_for(call.settings)):
+        if objection := safety.objection(call, self.table, self._gateway(call)):
             self.objections[call.uid] = objection
         return objection is None
 
@@ -162,7 +167,7 @@ class Launcher:
             send = request.adapter.sender(request)
         except Exception:  # an argument that cannot be copied
             send = None
-        step = cast(StepView, Early(self.run, call))
+        step = cast("StepView", Early(self.run, call, self._gateway(call)))
         metered = patching.metered(ASYNC if request.is_async else SYNC, step, call.scope, request, early=True)
         with table.lock:
             if table.closed or not self.run.root.running or not is_current():
@@ -191,12 +196,12 @@ class Launcher:
 class Early:
     """Stands for the step that an early call belongs to, which has not begun."""
 
-    def __init__(self, run: Run, call: PredictedCall) -> None:
+    def __init__(self, run: Run, call: PredictedCall, gateway: Gateway) -> None:
         self.run, self.name, self.settings = run, call.step, call.settings
         self.scope, self.has_handlers = call.scope, bool(run.root.handlers)
         self.max_concurrency, self.wants_frames, self.traces_briefly = None, False, False
         self.wants_keys = False
-        self.gateway = self.run.gateway_for(call.settings)
+        self.gateway = gateway
 
     def scope_now(self) -> Scope:
         return self.scope

@@ -14,8 +14,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from stepwise.calls.context import CallContext
-from stepwise.calls.spec import Effect
-from stepwise.calls.table import Entry
+from stepwise.calls.spec import CallSpec, Effect
+from stepwise.calls.table import Entry, UnlistedEntry
 from stepwise.lookahead import metrics
 from stepwise.lookahead.governor import GOVERNOR, pays
 from stepwise.lookahead.launcher import Launcher
@@ -48,7 +48,9 @@ class Predictors:
         self._most_calls: dict[str, int] = {}  # by step
         self._seat = GOVERNOR.enter(self.record.costs)
         self._shed = self._woke_late = self.short_of_cpu = False
-        self._put_off = False  # by a surge of runs. It tries again at each superstep and each call
+        self._put_off = (
+            False  # by a surge of runs, or an unlisted call in flight. It tries again at each superstep and each call
+        )
         wanted = settings.call_ahead or settings.merge or settings.early_steps or settings.early_tools
         self._may_wake = settings.mode != "off" and wanted
         self._absent: Message | None = None  # why the run has no predictor
@@ -112,16 +114,33 @@ class Predictors:
         if self._put_off:
             self._absent = ahead.SHED
         elif affordable:
-            self._absent, self.record.last_look = None, self.record.runs
             with self.run.table.lock:  # so that each call is identified here, or else in `expect`
                 if self._scout:  # another of the run's threads came first
                     return
-                self._calls += [call for step in self._calling for call in step.calls]
-                self._woke_late = self._call_count > 0
-                for call in self._calls:
-                    self.run.guarded(partial(call.identify, unsent=call is cause))
-                self._scout = _scheduler_for(self.run)(self.run, self.record, self._calls, self.launcher)
-                self._hear_the_scout()
+                self._put_off = not all(entry.ended for step in self._calling for entry in step.sent_unlisted)
+                if not self._put_off:  # else no predictor would hear of that call's end
+                    self._start_scout(cause)
+
+    def _start_scout(self, cause: ActualCall | None) -> None:
+        self._absent, self.record.last_look = None, self.record.runs
+        for step in self._calling:
+            step.list_calls()
+            self._calls += step.calls
+        self._woke_late = self._call_count > 0
+        for call in self._calls:
+            self.run.guarded(partial(call.identify, unsent=call is cause))
+        self._scout = _scheduler_for(self.run)(self.run, self.record, self._calls, self.launcher)
+        self._hear_the_scout()
+
+    def _is_news(self, step: Step, request: CallSpec, position: int) -> bool:
+        """Whether a resting scout should wake: the step makes more calls than ever, or a read that could be merged."""
+        if request.invalidated_by:
+            could_share = request.deferred and (request.kind == "retrieval" or request.position is not None)
+            read = request.likeness or request.key
+            if read is not None and read in self._reads and (request.shared or (could_share and step.settings.merge)):
+                return True
+            self._reads.add(read)
+        return position > self.record.calls[step.name]
 
     def _affordable(self) -> bool:
         if not self.run.lookahead_is_optional or GOVERNOR.allows(self.record.costs, probing=self._probing):
@@ -129,6 +148,10 @@ class Predictors:
         GOVERNOR.shed += 1
         self._shed, self._absent = True, ahead.SHED if pays(self.record.costs, 0.0) else ahead.DOES_NOT_PAY
         return False
+
+    def _is_saturated(self) -> bool:
+        """Whether a resting scout would be refused if it woke, so that the run need keep nothing for it."""
+        return GOVERNOR.saturated() and self.run.lookahead_is_optional and not self.run.settings.learn
 
     @property
     def active(self) -> bool:
@@ -142,7 +165,10 @@ class Predictors:
 
     def superstep_began(self, invocation: Invocation) -> Pause | None:
         steps = invocation.steps.values()
-        if self._put_off or (self._may_wake and any(step.name not in self.record.calls for step in steps)):
+        if self._may_wake and self._is_saturated():
+            self._may_wake, self.short_of_cpu, self._absent = False, True, ahead.SHED
+            GOVERNOR.shed += 1
+        elif self._put_off or (self._may_wake and any(step.name not in self.record.calls for step in steps)):
             self._wake()
         elif self._scout and self._scout.awake and (self._shed or not self._affordable()):
             self._scout.launcher.halted = True
@@ -157,6 +183,19 @@ class Predictors:
 
     def runnable_for(self, step: Step) -> Any:
         return self._scout.runnable_for(step) if self._scout else None
+
+    def unlisted(self, step: Step, request: CallSpec) -> Entry | None:
+        if self._others or not self.run.lookahead_is_optional:
+            return None
+        if self._put_off or (self._may_wake and self._is_news(step, request, _calls_of(step) + 1)):
+            self._wake()
+        with self.run.table.lock:
+            if self._scout is not None and self._scout.awake:
+                return None
+            self._call_count += 1
+            self._calling[step] = None
+            step.sent_unlisted.append(entry := UnlistedEntry(request))
+        return entry
 
     def expect(self, call: ActualCall) -> Expectation:
         if call.request.deferred and self.active:  # another thread woke the scout after this call's tap had asked
@@ -181,17 +220,8 @@ class Predictors:
         self._scout.took(call)
 
     def call_began(self, call: ActualCall, context: CallContext) -> Pause | None:
-        if self._put_off:
+        if self._put_off or (self._may_wake and self._is_news(call.step, call.request, _calls_of(call.step))):
             self._wake(call)
-        elif self._may_wake:
-            request, step = call.request, call.step
-            could_share = request.deferred and (request.kind == "retrieval" or request.position is not None)
-            mergeable = request.shared or (could_share and step.settings.merge)
-            read = (request.likeness or request.key) if request.invalidated_by else None
-            repeated = mergeable and read is not None and read in self._reads
-            self._reads.add(read)
-            if repeated or len(step.calls) > self.record.calls[step.name]:
-                self._wake(call)
         pause = self._scout.call_began(call, context) if self._scout else None
         if self._others:
             self._tell("call_began", call, context)
@@ -204,12 +234,13 @@ class Predictors:
         return pause
 
     def step_ended(self, step: Step, effect: Effect) -> None:
-        self._most_calls[step.name] = max(self._most_calls.get(step.name, 0), len(step.calls))
+        self._most_calls[step.name] = max(self._most_calls.get(step.name, 0), _calls_of(step))
         if self._others:
             self._tell("step_ended", step)
         with self.run.table.lock:
+            self._calling.pop(step, None)
+            step.sent_unlisted = []
             if self._scout is None:  # free its prompts and answers now, which spares the garbage collector too
-                self._calling.pop(step, None)
                 step.calls = step.calls if self.run.resumable else []  # a job looks at them to decide on parking
                 return
         self._scout.step_ended(step, effect)
@@ -242,6 +273,10 @@ class Predictors:
             scout.close(may_plan=whole and finished and not self._woke_late, finished=finished)
         if others:
             self._tell("close", finished=finished)
+
+
+def _calls_of(step: Step) -> int:
+    return len(step.calls) + len(step.sent_unlisted)
 
 
 def _scheduler_for(run: Run) -> Callable[..., Scheduler]:

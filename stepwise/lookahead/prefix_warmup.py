@@ -24,15 +24,14 @@ MOST_IN_A_RUN = 32
 
 class PrefixWarmup:
     def __init__(self, run: Run) -> None:
-        self.run = run
+        self.run, self._order = run, order_of(run.task)
         self._started: dict[Hashable, Future[Served | None] | None] = {}
 
     def start(self, calls: list[PredictedCall], *, limited: bool) -> bool:
         """Takes all the calls of a finished pass, in the plain run's order. Returns whether any was warmed."""
-        order = order_of(self.run.task)
-        order.publish(calls, limited=limited)
+        self._order.publish(calls, limited=limited)
         if self.run.table.closed:
-            order.publish(())
+            self._order.publish(())
         due = [call for call in calls if call.request.has_prefix and call.behind and not (call.held or call.made)]
         for call in due:
             if call.uid not in self._started and len(self._started) < MOST_IN_A_RUN and not self.run.table.closed:
@@ -44,7 +43,7 @@ class PrefixWarmup:
         return any(self._started.values())
 
     def close(self) -> None:
-        order_of(self.run.task).publish(())  # the calls refer to the run, which would never be freed
+        self._order.publish(())  # the calls refer to the run, which would never be freed
         for future in filter(None, list(self._started.values())):
             future.cancel()
 

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dis import opmap
 from fnmatch import fnmatchcase
 from functools import partial
+from operator import itemgetter
 from types import FrameType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 MAX_DRAWN = 1_000
 _STEP_RUNNERS = frozenset({"run_with_retry", "_run_once"})  # the bottom of a sync step's stack, and of a task's
+_NAME = itemgetter(0)  # of a write
 _RAISE = opmap["RAISE_VARARGS"]
 
 # Set by a durable job, which must be able to look at its run's steps when one raises.
@@ -64,15 +66,24 @@ class Annotations:
         if step.traces_briefly:
             return
         request.adapter.annotate(span, value, self._outliner)
-        if request.kind != "model" and span.status == "ok" and (asked := request.likeness or request.key):
+        unseen = (
+            request.deferred and request.position is not None
+        )  # its reply is unread; the retriever's span shows a repeat
+        if (
+            request.kind != "model"
+            and span.status == "ok"
+            and not unseen
+            and (asked := request.likeness or request.key)
+        ):
             first = self._reads.setdefault((asked, hash(sketch(value, _gist))), span.id)
             span.repeats = None if first == span.id else first
 
     def step(self, step: Step, span: Span) -> None:
         """Note a step that asked a model and handed nothing of the answer to the caller."""
         node = step.invocation.nodes.get(step.name)
-        span.guard = any(step.name == gate or fnmatchcase(step.name, gate) for gate in step.invocation.settings.gates)
-        written, outputs = {name for name, _ in step.task.writes}, step.invocation.outputs
+        gates = step.invocation.settings.gates
+        span.guard = bool(gates) and any(step.name == gate or fnmatchcase(step.name, gate) for gate in gates)
+        written, outputs = set(map(_NAME, step.task.writes)), step.invocation.outputs
         if step.invocation.parent is None and not written.isdisjoint(
             [outputs] if isinstance(outputs, str) else outputs
         ):

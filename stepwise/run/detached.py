@@ -13,7 +13,7 @@ from stepwise.calls.context import CallContext, WireWatcher
 from stepwise.calls.gateway import Gateway
 from stepwise.calls.handle import RunHandle
 from stepwise.calls.spec import CallSpec
-from stepwise.calls.table import CallTable, Entry
+from stepwise.calls.table import CallTable, Entry, UnlistedEntry
 from stepwise.runtime.sync_async import Pause
 from stepwise.settings import scopes
 from stepwise.settings.options import Settings
@@ -67,6 +67,9 @@ class Detached:
 
     def open(self, request: CallSpec, parent: Span | None) -> Span:
         return self.run.recorder.open(request.kind, request.name, parent)
+
+    def unlisted(self, request: CallSpec) -> Entry:
+        return UnlistedEntry(request)
 
     def arrive(self, request: CallSpec, span: Span, context: CallContext, earlier: object) -> _Own:
         request.shared = False

@@ -117,15 +117,21 @@ def _begin_superstep(invocation: Invocation, loop: Any) -> None:
     _count_reducers(invocation)
     invocation.superstep_began_ms, invocation.pause = run.recorder.now(), None
     invocation.loop = LoopState.of(loop)
-    steps = {id: Step(invocation, task, _uid(invocation, task)) for id, task in loop.tasks.items()}
+    steps, names, running = {}, set(), 0
+    for id, task in loop.tasks.items():
+        step = steps[id] = Step(invocation, task, _uid(invocation, task))
+        names.add(step.name)
+        running += not step.finished
     with run.table.lock:
-        invocation.iterations.update({step.name for step in steps.values()})
-        invocation.steps, invocation.running = steps, sum(not step.finished for step in steps.values())
+        for name in names:
+            invocation.iterations[name] = invocation.iterations.get(name, 0) + 1
+        invocation.steps, invocation.running = steps, running
         invocation.supersteps += 1
         run.progress += 1
     if invocation.supersteps == 1:
         libraries.install(strict=invocation.settings.strict)
-    tap_by_name(invocation.settings)
+    if invocation.settings.read_only or invocation.settings.harmless:
+        tap_by_name(invocation.settings)
     pause = run.lookahead.superstep_began(invocation)
     if pause and invocation.is_async:  # one future for all the steps, so that they still start together
         invocation.pause = asyncio.ensure_future(ASYNC.pause(pause))
@@ -142,7 +148,7 @@ def _count_reducers(invocation: Invocation) -> None:
 
 def _uid(invocation: Invocation, task: Any) -> tuple[Hashable, ...]:
     position = task.path[1] if task.path[0] == PUSH else None
-    return invocation.path, task.name, invocation.iterations[task.name], position
+    return invocation.path, task.name, invocation.iterations.get(task.name, 0), position
 
 
 def step_for(invocation: Invocation, task: Any) -> Step:

@@ -72,6 +72,9 @@ class Lookahead(Protocol):
     def runnable_for(self, step: Step) -> Any:
         """What to run in place of a step's own runnable if the step may have run early, or else None."""
 
+    def unlisted(self, step: Step, request: CallSpec) -> Entry | None:
+        """An entry outside the table for a deferred call, unless a predictor is awake or wakes for it."""
+
     def expect(self, call: ActualCall) -> Expectation:
         """Match a real call with a predicted one. The table's lock is held from here until `took` returns."""
 
@@ -103,7 +106,7 @@ class NoLookahead:
     def _ignore(self, *events: Any, **details: Any) -> None:
         """Nothing is listening."""
 
-    superstep_began = runnable_for = took = call_began = call_answered = step_ended = stop = close = _ignore
+    superstep_began = runnable_for = unlisted = took = call_began = call_answered = step_ended = stop = close = _ignore
 
     def expect(self, call: ActualCall) -> Expectation:
         return Expectation()
@@ -209,7 +212,7 @@ class Invocation:
         self.span = context.span if context else None
         self.ignore_effects, self.read_only = (context.ignore_effects, context.read_only) if context else (False, False)
         self.path: tuple[Hashable, ...] = (parent.uid, len(parent.children)) if parent else ()
-        self.variables = contextvars.copy_context()
+        self.variables, self.entered_scope = contextvars.copy_context(), scopes.current.get()
         self.resuming = bool(loop.config.get(CONF, {}).get(CONFIG_KEY_RESUMING))
         self.handlers: list[Any] = loop.manager.inheritable_handlers if loop.manager else []
         self.max_concurrency: int | None = None
@@ -286,7 +289,9 @@ class Step:
         self.has_timeout: bool = bool(timeout)
         self.span: Span | None = None
         self.calls: list[ActualCall] = []  # shared
+        self.sent_unlisted: list[Entry] = []  # shared: its other calls, which join `calls` if a predictor wakes
         self.children: list[Invocation] = []
+        self.traces_briefly = False
         self.finished = bool(task.writes)  # shared
         self.failed = False  # shared
         self.setbacks = 0  # retries, and errors of its tasks and subgraphs. Each voids what was predicted of it
@@ -320,23 +325,22 @@ class Step:
     @property
     def wants_keys(self) -> bool:
         run = self.run
-        if self.lookahead.active or run.resumable or self.settings.cache_retrievals:
+        if run.lookahead.active or run.resumable or self.settings.cache_retrievals:
             return True
         early = run.table.early
         return bool(early) and not all(each.takers or each.request.adapter.beneath_taps for each in reversed(early))
 
-    @property
-    def traces_briefly(self) -> bool:
-        return self.run.lookahead.short_of_cpu and not (self.settings.store_content or self.wants_keys)
+    def begin(self) -> None:
+        """Settle how its calls are traced. A run that is short of CPU stays so, and starts no more early calls."""
+        self.traces_briefly = self.run.lookahead.short_of_cpu and not (self.settings.store_content or self.wants_keys)
 
     @property
     def wants_frames(self) -> bool:
-        return self.lookahead.active or self.run.watcher is not None
+        return self.run.lookahead.active or self.run.watcher is not None
 
     def scope_now(self) -> Scope:
         entered = scopes.current.get()
-        unchanged = entered is self.invocation.variables.get(scopes.current, scopes.UNSET)
-        return self.scope if unchanged else entered.inside(self.scope)
+        return self.scope if entered is self.invocation.entered_scope else entered.inside(self.scope)
 
     def detached(self) -> Detached:
         return Detached(self.name, self.settings, self.scope_now(), self.run.gateway_for, self.run.task)
@@ -365,10 +369,24 @@ class Step:
         self.effects = max(self.effects, effect)
         self.run.table.count(effect)
 
+    def unlisted(self, request: CallSpec) -> Entry | None:
+        return self.run.lookahead.unlisted(self.owner, request)
+
+    def list_calls(self) -> None:
+        """Add its unlisted calls, which have all ended, to `calls`. The caller holds the table's lock."""
+        self.run.steps += [self] * (not self.calls)
+        for entry in self.sent_unlisted:
+            call = ActualCall(self, entry.request, entry.work, nested=False)
+            call.entry, call.own, call.first = entry, True, True
+            entry.span, entry.taker, entry.asker = entry.work, self, self
+            self.calls.append(call)
+        self.calls.sort(key=lambda call: call.span.id)
+        self.sent_unlisted = []
+
     def arrive(self, request: CallSpec, span: Span, context: CallContext, earlier: Arrival | None) -> ActualCall:
         """Count the effects that came before a call, and take its entry from the table (safety rule 4)."""
         owner, table = self.owner, self.run.table
-        again = cast(ActualCall | None, earlier)
+        again = cast("ActualCall | None", earlier)
         call = again or ActualCall(owner, request, span, nested=context.ignore_effects)
         call.retaken = again is not None
         if self.settings.routes:

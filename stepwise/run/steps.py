@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from operator import attrgetter
 from typing import Any
 
 from langgraph.constants import START
@@ -15,6 +16,8 @@ from stepwise.calls.spec import Effect
 from stepwise.libraries import queues
 from stepwise.run.state import Step
 from stepwise.trace.decisions.calls import STEP_HAS_TIMEOUT
+
+_EFFECTS = attrgetter("effects")
 
 
 class Running:
@@ -31,6 +34,7 @@ class Running:
             span = step.span = recorder.open("step", step.name, parent)
             if not (step.caller or invocation.pause):
                 span.queue_ms = max(0.0, span.start_ms - invocation.superstep_began_ms)
+        step.begin()
         if step.has_timeout:
             step.run.task.release_early(step.name, STEP_HAS_TIMEOUT)
         if step.scope.restricted:
@@ -77,8 +81,9 @@ class Running:
         if span := step.span:
             run.recorder.leave(self._span_token)
             span.end_ms = span.got_ms = run.recorder.now()
-            span.status, span.error = spans.outcome(error)
-            if step.asked_a_model and not error:
+            if error is not None:
+                span.status, span.error = spans.outcome(error)
+            elif step.asked_a_model:
                 run.guarded(run.notes.step, step, span)
             run.recorder.close(span)
         if step.caller:
@@ -92,7 +97,7 @@ def _end(step: Step, *, failed: bool) -> None:
     effect = Effect.WORLD if failed else step.lookahead.effects(step)
     with run.table.lock:
         step.count(effect)
-        invocation.effects = max(invocation.effects, step.effects, *(child.effects for child in step.children))
+        invocation.effects = max(invocation.effects, step.effects, *map(_EFFECTS, step.children))
         invocation.last_effect = max(invocation.last_effect, effect)
         invocation.running -= step.task.id in invocation.steps and invocation.running > 0
         step.finished, step.failed = True, failed

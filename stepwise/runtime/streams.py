@@ -29,7 +29,8 @@ class StreamBuffer(Generic[T]):
 
     def close(self) -> None:
         self.closed = True
-        self._wake()
+        if self._waiters:
+            self._wake()
 
     def is_ready(self, position: int) -> bool:
         """Whether the item at this position has come, or never will."""

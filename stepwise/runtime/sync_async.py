@@ -83,9 +83,10 @@ class AsyncIO(BlockingIO):
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, function: Callable[..., Any], *args: Any) -> Coroutine[Any, Any, Any]:
+        """A function's own coroutine is handed on, since a frame around it would be resumed at each of its waits."""
         result = function(*args)
-        return await result if type(result) is CoroutineType or inspect.isawaitable(result) else result
+        return result if type(result) is CoroutineType else _awaited(result)
 
     async def next(self, iterator: Any) -> Any:
         return await anext(iterator, END)
@@ -93,6 +94,10 @@ class AsyncIO(BlockingIO):
     async def close(self, iterator: Any) -> None:
         if hasattr(iterator, "aclose"):
             await iterator.aclose()
+
+
+async def _awaited(result: Any) -> Any:
+    return await result if inspect.isawaitable(result) else result
 
 
 def _wake(woken: asyncio.Future[None], _: object = None) -> None:

@@ -30,12 +30,13 @@ def is_loopback(host: str | None) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _server(scheme: str, host: str) -> tuple[str, str]:
+def _server_of(url: str) -> tuple[str, str]:
+    parts = urlsplit(url)
+    scheme, host = parts.scheme, parts.netloc.rpartition("@")[2].lower()
     name, _, port = host.rpartition(":") if re.search(r":\d+$", host) else (host, "", "")
     return "localhost" if is_loopback(host) else name, port or ("443" if scheme == "https" else "80")
 
 
 def server_of(url: str) -> tuple[str, str]:
     """A server, under one name for the usual ways to write it."""
-    parts = urlsplit(url.partition("?")[0])
-    return _server(parts.scheme, parts.netloc.rpartition("@")[2].lower())
+    return _server_of(url.partition("?")[0])

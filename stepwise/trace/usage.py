@@ -15,6 +15,7 @@ Providers, gateways and frameworks each divide tokens in their own way. Every re
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from stepwise.trace.model import Billing, Span
@@ -93,7 +94,7 @@ def from_langchain(generations: Sequence[Any], llm_output: Mapping[str, Any] | N
     """The usage of a chat model's one generation, or of all the chunks of its stream."""
     reports = [from_report(report) for each in generations if (report := vars(each.message).get("usage_metadata"))]
     # Chunks should report increments. A prompt is read once, so one that is counted again marks running totals.
-    running = sum(bool(report.input) for report in reports) > 1
+    running = len(reports) > 1 and sum(bool(report.input) for report in reports) > 1
     usage = NO_USAGE
     for report in reports:
         usage = _combined(usage, report, max if running else int.__add__)
@@ -150,7 +151,7 @@ def _without_details(top: Mapping[str, Any]) -> Usage | None:
         return None
     if any(sent.values()) or any(received.values()) or not sent.keys() <= _USUAL_INPUT_DETAILS:
         return None
-    return Usage(input, output, _largest(sent, _READ))
+    return Usage(input, output, _largest(sent, _READ) if sent else None)
 
 
 def normalised(
@@ -187,7 +188,11 @@ def normalised(
 
 def answered_as(model: Any, tier: Any = None) -> Usage:
     """The model and service tier that a reply names, to be `merged` with its counts."""
-    model, tier = model[:MAX_NAME] if type(model) is str and model else None, _tier(tier)
+    return _answered_as(model[:MAX_NAME] if type(model) is str and model else None, _tier(tier))
+
+
+@lru_cache(maxsize=256)
+def _answered_as(model: str | None, tier: str | None) -> Usage:
     return Usage(billing=Billing(model=model, tier=tier)) if model or tier else NO_USAGE
 
 
@@ -209,7 +214,7 @@ def count(value: Any) -> int | None:
 def _described(reply: Mapping[str, Any], blocks: Any) -> Usage:
     """What a reply says outside its usage: the model, the tier, and the searches that the provider ran."""
     usage = answered_as(_first(reply, ("model_name", "model")), reply.get("service_tier"))
-    if type(blocks) is list and (searches := dict(_searches(map(_fields, blocks)))):
+    if type(blocks) is list and blocks and (searches := dict(_searches(map(_fields, blocks)))):
         kinds = list(searches.values())
         billing = Billing(web_searches=kinds.count("web_search"), file_searches=kinds.count("file_search"))
         return usage.merged(Usage(billing=billing))
@@ -228,6 +233,8 @@ def _searches(blocks: Iterable[Mapping[str, Any]]) -> Iterable[tuple[str, str]]:
 def _combined(one: Usage, other: Usage, operation: Any) -> Usage:
     if one is NO_USAGE or other is NO_USAGE or (operation is max and one == other):
         return other if one is NO_USAGE else one
+    if one.billing is None and other[:3] == (None, None, None):  # the usual case: counts, and the model's name
+        return Usage(*one[:3], other.billing)
 
     def both(a: Any, b: Any) -> Any:
         return b if a is None else a if b is None else b if type(b) is str else operation(a, b)

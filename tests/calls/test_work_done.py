@@ -8,6 +8,7 @@ from collections import Counter
 from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
+import openai
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.graph import START, StateGraph
@@ -19,6 +20,7 @@ from stepwise.libraries.chat_models import ChatCall
 from stepwise.libraries.http import wire
 from stepwise.lookahead import run_budget, scheduler
 from stepwise.lookahead.pauses import Pauses
+from stepwise.lookahead.record import GraphRecord
 from stepwise.lookahead.simulate.passes import Simulator
 from stepwise.trace import outline
 from tests.support.harness import invoked, two_ways
@@ -93,6 +95,28 @@ def test_a_scout_that_wakes_does_not_repeat_a_finished_siblings_call(same):
     same(graph, learn=2, parallel=True, linger="wait", together="b d e")
 
 
+def ask_both(state):
+    return {"a": [reply.content for reply in llm.batch(["a go", "b go"] if state["question"] == "why" else ["a go"])]}
+
+
+@two_ways
+def test_a_scout_does_not_repeat_a_call_that_was_in_flight_when_it_was_due_to_wake(same):
+    same(row(ask_both, say("c", "a"), say("d", "c")), learn=2, parallel=True, together="a b")
+
+
+def find_each(state):
+    return {"c": [library.invoke("c go")[0].page_content for _ in range(4)]}
+
+
+def test_a_resting_scout_wakes_at_a_repeated_retrieval_and_merges_a_later_one():
+    graph = stepwise.wrap(row(find_each).compile())
+    graph.channels.record = record = GraphRecord()
+    record.fruitless = 2
+    record.calls.update(dict.fromkeys(graph.nodes, 4))
+    seen = watch(graph, "invoke", unhurried=True)
+    assert seen.spans("http")[-1].how == "merged" and seen.traffic.labels() == ["c"] * 3
+
+
 def test_a_run_with_no_predictor_frees_each_steps_calls_as_it_ends():
     alive = []
 
@@ -159,11 +183,16 @@ def test_a_history_that_is_changed_in_place_gets_a_new_key(change):
         lambda client: setattr(client, "api_key", "another"),
         lambda client: client._custom_headers.update({"x-team": "blue"}),
         lambda client: client._custom_query.update(team="blue"),
+        lambda client: setattr(client, "base_url", "http://127.0.0.1:9/v1"),
+        lambda client: client._client.headers.update({"x-team": "blue"}),
+        lambda client: client._client.cookies.set("session", "blue"),
+        lambda client: setattr(client._client, "auth", ("user", "password")),
+        lambda client: setattr(client._client, "params", {"team": "blue"}),
     ],
-    ids=["key", "header", "query"],
+    ids=["key", "header", "query", "URL", "HTTP header", "cookie", "login", "HTTP query"],
 )
 def test_a_client_that_is_changed_in_place_gets_a_new_key_and_destination(change):
-    model = chat(default_headers={"x-app": "1"}, default_query={"app": "1"})
+    model = chat(default_headers={"x-app": "1"}, http_client=openai.DefaultHttpxClient(verify=False))
 
     def identity():
         call = ChatCall(model, history(1), None, {}, streamed=False)

@@ -9,7 +9,7 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 import stepwise
-from stepwise.lookahead import governor, metrics, record
+from stepwise.lookahead import governor, metrics, pauses, record
 from stepwise.lookahead.governor import GOVERNOR, Costs, pays
 from stepwise.runtime import clock
 from tests.support.steps import ask, look, row, say
@@ -98,7 +98,9 @@ def test_a_run_loses_its_look_ahead_when_the_process_fills_up_meanwhile():
     assert seen.traffic.in_turn(["a", "b"]) and "shed" in codes(seen)
 
 
-def test_but_the_reads_that_it_has_started_are_not_made_again(declared_searches):
+def test_but_the_reads_that_it_has_started_are_not_made_again(declared_searches, monkeypatch):
+    monkeypatch.setattr(pauses, "ALLOWANCE_S", 30)  # a step that begins unanalysed makes them stale
+
     @stepwise.harmless
     def crowd():
         for _ in range(10):
@@ -113,6 +115,18 @@ def test_a_graph_with_nothing_to_gain_is_no_longer_analysed_though_it_is_built_a
     runs = [watch(stepwise.wrap(CHAIN.compile()), "invoke", unhurried=True) for _ in range(4)]
     assert [bool(seen.traces[0].scout_ms) for seen in runs] == [True, True, False, False]
     assert codes(runs[-1]) == {"resting"}
+
+
+def test_a_resting_graph_is_traced_briefly_only_while_the_process_is_saturated():
+    graph = stepwise.wrap(CHAIN.compile())
+    for _ in range(2):
+        watch(graph, "invoke", unhurried=True)
+    with other_runs(50, demand=0.02):
+        brief = watch(graph, "invoke")
+    full = watch(graph, "invoke")
+    assert (codes(brief), codes(full)) == ({"shed"}, {"resting"}) and brief.results == full.results
+    assert [span.input_tokens for span in brief.spans("model")] == [span.input_tokens for span in full.spans("model")]
+    assert [bool(span.outline) for seen in (brief, full) for span in seen.spans("model")] == [False, False, True, True]
 
 
 def test_the_steps_after_all_that_gains_are_no_longer_evaluated_until_one_does_more(tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ class AdmissionLayer(Layer):
 
     @staticmethod
     def applies(settings: Settings, url: str, scope: Scope) -> bool:
-        return bool(settings.mode == "on" and format_of(url) and targets.declared(settings, url))
+        return bool(settings.endpoints and settings.mode == "on" and format_of(url) and targets.declared(settings, url))
 
     async def send(self, call: ModelRequest) -> HttpResponse:
         await load("routing.direct", call)

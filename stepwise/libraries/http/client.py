@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from stepwise.calls.destinations import is_trace_header, text
@@ -57,9 +56,8 @@ class HttpLibrary:
         found: str | None = response.headers.get(name)
         return found
 
-    def headers(self, response: Any) -> Callable[[str], str | None]:
-        """`header`, for asking several times."""
-        return partial(self.header, response)
+    def headers(self, response: Any, names: tuple[str, ...]) -> list[str | None]:
+        return [self.header(response, name) for name in names]
 
     def discard(self, response: Any) -> Any:
         return response.close()

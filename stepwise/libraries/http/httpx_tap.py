@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import traceback
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
@@ -36,12 +36,12 @@ class _Httpx(HttpLibrary):
         return int(response.status_code)
 
     def header(self, response: Any, name: str) -> str | None:
-        return self.headers(response)(name)
+        return self.headers(response, (name,))[0]
 
-    def headers(self, response: Any) -> Callable[[str], str | None]:
+    def headers(self, response: Any, names: tuple[str, ...]) -> list[str | None]:
         """Look in httpx's own list, since its `get` raises and catches an error for a missing header."""
         values: dict[bytes, bytes] = dict(map(_NAME_AND_VALUE, response.headers._list))
-        return lambda name: None if (value := values.get(name.encode())) is None else value.decode("latin-1")
+        return [None if value is None else value.decode("latin-1") for value in map(values.get, map(str.encode, names))]
 
     def discard(self, response: Any) -> Any:
         return response.aclose() if self.is_async else response.close()
@@ -61,7 +61,10 @@ class _Httpx(HttpLibrary):
     def whole(self, reply: Reply) -> Any:
         response = self.rebuild(reply)
         response.request = self.request
-        response.read()
+        if self.header(response, "content-encoding"):
+            response.read()
+        else:
+            response._content = reply.body
         return response
 
     def variant(self, url: str, body: bytes) -> tuple[HttpLibrary, Callable[[], Any]]:
@@ -79,8 +82,7 @@ class _Httpx(HttpLibrary):
         return bool(sending and sending.f_locals["self"].event_hooks["request"])
 
     def content(self, reply: Reply) -> bytes:
-        encoded = any(name.lower() in (b"content-encoding", "content-encoding") for name, _ in reply.headers)
-        return bytes(self.whole(reply).content) if encoded else reply.body
+        return bytes(self.whole(reply).content)
 
     def tee(self, response: Any, done: Callable[[Reply], None]) -> bool:
         head = Reply(response.status_code, "", tuple(response.headers.raw), b"", extra={})
@@ -125,36 +127,41 @@ def _tee_class(library: Any) -> type[_Tee]:
 def _wire(library: Any, transport: Any, request: Any, *, streamed: bool | None) -> WireRequest:
     pool = transport._pool
     # A context may hold a client certificate, which cannot be read back from it.
-    tls = vars(transport).get("stepwise_tls", id(transport)) if request.url.scheme == "https" else None
+    url = str(request.url)
+    tls = vars(transport).get("stepwise_tls", id(transport)) if url.startswith("https:") else None
     setup = tls, str(getattr(pool, "_proxy_url", "")), getattr(pool, "_uds", None)
     body = request.stream._stream if isinstance(request.stream, library.ByteStream) else None
     headers, timeout_s = request.headers.raw, seconds(request.extensions.get("timeout", {}).get("read"))
     if logins := getattr(pool, "_proxy_headers", None):
         headers = [*headers, *logins]
-    return WireRequest(
-        library.__name__, request.method, str(request.url), headers, setup, body, timeout_s, streamed=streamed
-    )
+    return WireRequest(library.__name__, request.method, url, headers, setup, body, timeout_s, streamed=streamed)
 
 
-async def _handle(
+def _handle(
     library: Any, io: BlockingIO, here: CallContext, send: Callable[[], Any], transport: Any, args: Any, kwargs: Any
-) -> Any:
+) -> Coroutine[Any, Any, Any]:
     request = args[0] if args else kwargs["request"]
     client = _Httpx(library, request, is_async=io.is_async, transport=transport)
-    sent, gateway = _wire(library, transport, request, streamed=here.streams), here.step.gateway
+    sent = _wire(library, transport, request, streamed=here.streams)
     if request.method != "POST" or here.owner is HttpLibrary:
-        return await wire.exchange(io, here, client, sent, send)
-    if layers := gateway.transport_for(sent.url, here.scope):
-        onward = partial(send.func, transport)  # type: ignore[attr-defined]
+        return wire.exchange(io, here, client, sent, send)
+    if not (layers := here.step.gateway.transport_for(sent.url, here.step.scope_now())):
+        return _past_the_gateway(io, here, client, sent, send)
+    onward = partial(send.func, transport)  # type: ignore[attr-defined]
 
-        def via_gateway() -> Any:
-            caller = HttpxRequestContext(library, onward, blocking=not io.is_async)
-            caller.setup = sent.setup
-            return io.run(caller.through(layers, request))
+    def via_gateway() -> Any:
+        caller = HttpxRequestContext(library, onward, blocking=not io.is_async)
+        caller.setup = sent.setup
+        return io.run(caller.through(layers, request))
 
-        return await wire.exchange(io, here, client, sent._replace(via_gateway=True), via_gateway)
+    return wire.exchange(io, here, client, sent._replace(via_gateway=True), via_gateway)
+
+
+async def _past_the_gateway(
+    io: BlockingIO, here: CallContext, client: _Httpx, sent: WireRequest, send: Callable[[], Any]
+) -> Any:
     response = await wire.exchange(io, here, client, sent, send)
-    gateway.note_server(sent.url, client.header(response, "server"))
+    here.step.gateway.note_server(sent.url, client.header(response, "server"))
     return response
 
 
@@ -164,7 +171,7 @@ def _written(transport: Any, request: Any) -> Any:
 
 def _may_be_a_read(here: CallContext) -> bool:
     """Whether a request here may have its reply buffered. Any other is only measured."""
-    return not (here.within or here.traces_briefly)
+    return not (here.within or here.traces_briefly or (here.retrieval and not here.wants_keys))
 
 
 async def _send(io: BlockingIO, here: CallContext, send: Callable[[], Any], client: Any, args: Any, kwargs: Any) -> Any:
@@ -173,24 +180,31 @@ async def _send(io: BlockingIO, here: CallContext, send: Callable[[], Any], clie
         return await io.call(send)
 
 
-async def _use_connection(
+def _is_timed(here: CallContext) -> bool:
+    return bool(here.meter or here.within)
+
+
+def _use_connection(
     io: BlockingIO, here: CallContext, send: Callable[[], Any], connection: Any, args: Any, kwargs: Any
-) -> Any:
+) -> Coroutine[Any, Any, Any]:
     count = connection._request_count
-    sock = None if io.is_async else connection._network_stream.get_extra_info("socket")
+    if here.meter and here.step.settings.keep_warm and here.step.settings.mode == "on":
+        clients.keep_warm(connection)
+    if io.is_async:  # cancelling its task is enough to end it
+        if not count:
+            sending.connected(here, None, new=True)
+        return io.call(send)
 
     def busy() -> bool:
         return bool(connection._request_count == count + 1 and not connection.is_idle())
 
-    if here.meter and here.step.settings.keep_warm and here.step.settings.mode == "on":
-        clients.keep_warm(connection)
     try:
-        sending.connected(here, sock, new=not count, busy=busy)
+        sending.connected(here, connection._network_stream.get_extra_info("socket"), new=not count, busy=busy)
     except Abandon:
         if not count:  # the pool would keep it for ever: it neither offers nor expires one that was never used
-            await io.call(connection.aclose if io.is_async else connection.close)
+            connection.close()
         raise
-    return await io.call(send)
+    return io.call(send)
 
 
 def _note_tls(cls: Any) -> None:
@@ -210,7 +224,7 @@ def install(name: str) -> None:
     for prefix, method in (("", "handle_request"), ("Async", "handle_async_request")):
         transport = getattr(library, f"{prefix}HTTPTransport")
         patching.tap_with(transport, method, partial(_handle, library), _written)
-        patching.tap_with(getattr(core, f"{prefix}HTTP11Connection"), method, _use_connection)
+        patching.tap_with(getattr(core, f"{prefix}HTTP11Connection"), method, _use_connection, only_if=_is_timed)
         patching.tap_with(getattr(library, f"{prefix}Client"), "send", _send, only_if=_may_be_a_read)
         _note_tls(transport)
 

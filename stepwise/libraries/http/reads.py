@@ -43,7 +43,7 @@ def known_read(
     method: str, url: str | None, read_only: tuple[str, ...], *, in_retriever: bool, in_read_only: bool
 ) -> KnownRead | None:
     """`url` is None where the scout does not know it yet."""
-    if url and (pattern := patterns.first_match(read_only, method, url)):
+    if url and read_only and (pattern := patterns.first_match(read_only, method, url)):
         declared.matched.add(pattern)
         return KnownRead.DECLARED
     if in_read_only:

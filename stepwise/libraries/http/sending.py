@@ -26,6 +26,7 @@ REFUSALS = (429, 503)
 LONGEST_WAIT_S = 60.0  # for a call with no timeout, or a very long one
 OTHER_RUNS_S = 1.0  # how long a call waits for the early calls of other runs, and for any on its own event loop
 _NUMBER = re.compile(r"\d+(\.\d+)?")
+_SERVER_TIMES = ("openai-processing-ms", "x-envoy-upstream-service-time", "server-timing")
 _SERVER_TIMING = re.compile(r"(?:x-originResponse|total);\s*dur=([\d.]+)")
 
 
@@ -37,11 +38,16 @@ class Refusal(NamedTuple):
 
 
 async def attempt(
-    io: BlockingIO, client: HttpLibrary, wire: WireRequest, send: Callable[[], Any], *, watched: bool = False
+    io: BlockingIO,
+    client: HttpLibrary,
+    wire: WireRequest,
+    send: Callable[[], Any],
+    here: CallContext | None = None,
+    *,
+    watched: bool = False,
 ) -> Any:
     """Send a request, and return the library's response. It is `watched` once the run's watcher has seen it."""
-    here = active()
-    if here is None:
+    if (here := here or active()) is None:
         return await io.call(send)
     if (watcher := here.step.run.watcher) and not watched:
         return await watcher.send(io, here, client, wire, lambda: attempt(io, client, wire, send, watched=True))
@@ -62,7 +68,7 @@ async def attempt(
             await io.call(client.discard, response)
             await _wait_to_repeat(io, here, host, refusal.allowed_at, patience_s)
             response = await _send(io, here, client, send)
-    if client.status(response) >= 400 and here.meter:
+    if here.meter and client.status(response) >= 400:
         here.meter.retries += 1
     return response
 
@@ -80,7 +86,8 @@ def _call_of(here: CallContext) -> Hashable:
 
 def _crowded(here: CallContext, host: hosts.Host) -> bool:
     """Whether the host has a call now that the plain run would not have sent yet. That may be this one."""
-    return bool(host.early) if not here.early else len(host.early) > 1 or not here.early.takers
+    early = here.early
+    return len(host.early) > 1 or not early.takers if early else bool(host.early)
 
 
 async def _as_refusal(
@@ -132,7 +139,7 @@ def _retry_after_s(client: HttpLibrary, response: Any) -> float:
 
 
 async def _send(io: BlockingIO, here: CallContext, client: HttpLibrary, send: Callable[[], Any]) -> Any:
-    if here.early and here.early.cancelled:
+    if (early := here.early) and early.cancelled:
         raise Abandon
     now, meter = here.step.run.recorder.now, here.meter
     began = now()
@@ -143,12 +150,12 @@ async def _send(io: BlockingIO, here: CallContext, client: HttpLibrary, send: Ca
             response = await io.call(send)
     except Exception as error:
         # A request that found its client's connections all taken was never sent, so the real run makes it.
-        if here.early and (here.early.cancelled or type(error).__name__ == "PoolTimeout"):
+        if early and (early.cancelled or type(error).__name__ == "PoolTimeout"):
             raise Abandon from error
         if meter:
             meter.retries += 1
         raise
-    if meter and (served := _server_ms(client, response)) is not None:
+    if meter and not here.step.traces_briefly and (served := _server_ms(client, response)) is not None:
         took = (
             meter.served and meter.served.headers_ms
         ) or now() - began  # a call in the gateway may have queued first
@@ -159,9 +166,9 @@ async def _send(io: BlockingIO, here: CallContext, client: HttpLibrary, send: Ca
 
 def _server_ms(client: HttpLibrary, response: Any) -> float | None:
     """How long the server says it took until it sent the headers."""
-    header = client.headers(response)
-    said = header("openai-processing-ms") or header("x-envoy-upstream-service-time")
-    if not said and (timing := header("server-timing")):
+    processing, upstream, timing = client.headers(response, _SERVER_TIMES)
+    said = processing or upstream
+    if not said and timing:
         said = (total := _SERVER_TIMING.search(timing)) and total[1]
     found = said and _NUMBER.fullmatch(said)
     return float(found[0]) if found else None

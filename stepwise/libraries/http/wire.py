@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,7 @@ from stepwise.calls import spans
 from stepwise.calls.context import CallContext, Retrieval, writing
 from stepwise.calls.destinations import SECRET_NAME, Destination, identifying, is_trace_header, text
 from stepwise.calls.keys import key_of
-from stepwise.calls.lookup import Lookup, goes_through_table
+from stepwise.calls.lookup import Lookup, untabled
 from stepwise.calls.spec import CallAdapter, CallSpec, Effect
 from stepwise.libraries import clients
 from stepwise.libraries.http import reads
@@ -44,17 +44,15 @@ class HttpRead(CallAdapter):
 
     def __init__(self, client: HttpLibrary, wire: WireRequest, send: Callable[[], Any]) -> None:
         self.client, self.wire, self.send = client, wire, send
-
-    @property
-    def keyable(self) -> bool:
-        return not (self.wire.hooked or self.wire.body is None or asks_a_model(self.wire))
+        self.keyable = not (wire.hooked or wire.body is None or asks_a_model(wire))
+        self.headers = [(name.lower(), value) for name, value in wire.headers if not is_trace_header(name)]
 
     def key(self, tenant: str | None) -> bytes | None:
         wire = self.wire
         if not self.keyable:
             return None
         sent = wire.url if wire.method == "GET" and not wire.body else (wire.method, wire.url, wire.body)
-        return key_of(wire.client, sent, sorted(_keyed_headers(wire)), wire.setup, tenant)
+        return key_of(wire.client, sent, sorted(self.headers), wire.setup, tenant)
 
     real_key = key
 
@@ -72,8 +70,7 @@ class HttpRead(CallAdapter):
     ) -> CallSpec:
         """With `retrieval`, it may share the answer of the same read in an equal call of that retriever."""
         wire = self.wire
-        headers = frozenset(_keyed_headers(wire))
-        likeness = hash((wire.method, wire.url, wire.body, headers)) if key or deferred else None
+        likeness = hash((wire.method, wire.url, wire.body, frozenset(self.headers))) if key or deferred else None
         position = (retrieval.identity, retrieval.count(likeness)) if likeness is not None and retrieval else None
         return CallSpec(
             "http",
@@ -104,9 +101,9 @@ class HttpRead(CallAdapter):
 
     async def _fetch(self, io: BlockingIO, spec: CallSpec) -> Any:
         response = await attempt(io, self.client, self.wire, self.send)
-        length, shareable = self.client.length(response), spec.deferred and spec.position is not None
+        length = self.client.length(response)
         # If it is not known how the code reads it, buffer only a reply of a stated length, which cannot be endless.
-        whole = length is not None and (spec.shared or shareable) if spec.whole is None else spec.whole
+        whole = length is not None and spec.shared if spec.whole is None else spec.whole
         return await self.client.buffer(io, response) if whole and (length or 0) <= MAX_BODY_BYTES else response
 
     def can_share(self, answer: Any) -> bool:
@@ -129,10 +126,6 @@ class HttpRead(CallAdapter):
 
     def from_cache(self, stored: Any) -> Any:
         return replace(stored, url=self.wire.url)
-
-
-def _keyed_headers(wire: WireRequest) -> list[tuple[Any, Any]]:
-    return [(name.lower(), value) for name, value in wire.headers if not is_trace_header(name)]
 
 
 class _Undeclared(CallAdapter):
@@ -196,25 +189,31 @@ def checked_read(here: CallContext, wire: WireRequest) -> reads.KnownRead | None
     return known
 
 
-async def exchange(
+def exchange(
     io: BlockingIO, here: CallContext, client: HttpLibrary, wire: WireRequest, send: Callable[[], Any]
-) -> Any:
-    """Send a request in the way that the table above gives for it, and return the library's response."""
+) -> Coroutine[Any, Any, Any]:
+    """Send a request in the way that the table above gives for it. Await it at once, for the library's response."""
     if here.owner is HttpLibrary:  # a redirect, or a lower layer of the same request
-        return await io.call(send)
+        return io.call(send)
     if call := here.within or here.declared:
         call.reads_from(server_of(wire.url))
-    try_once = _metered_attempt if here.scope.max_cost is not None and asks_a_model(wire) else attempt
+    try_once = _metered_attempt if here.step.scope_now().max_cost is not None and asks_a_model(wire) else attempt
     if here.within:
-        return await try_once(io, client, wire, send)
+        return try_once(io, client, wire, send)
     known = checked_read(here, wire)
     if here.meter and (not known or here.meter.provider or asks_a_model(wire)):
-        return await try_once(io, client, wire, send)
-    if known and try_once is attempt:
-        return await _read(io, here._replace(repeatable=True), client, wire, known, send)
+        return try_once(io, client, wire, send)
+    if not (known and try_once is attempt):
+        return _act(here, wire, partial(try_once, io, client, wire, send))
+    if here.retrieval and here.traces_briefly:  # the retriever's span has its time
+        return attempt(io, client, wire, send, here._replace(repeatable=True))
+    return _read(io, here._replace(repeatable=True), client, wire, known, send)
+
+
+async def _act(here: CallContext, wire: WireRequest, send: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
     resource = None if here.ignore_effects else server_of(wire.url)
-    with writing(here, resource), spans.traced(here._replace(repeatable=False), _effect_spec(here, wire)) as results:
-        results.append(await try_once(io, client, wire, send))
+    with writing(here, resource), spans.traced(here, _effect_spec(here, wire), repeatable=False) as results:
+        results.append(await send())
     return results[0]
 
 
@@ -239,8 +238,9 @@ async def _read(
         deferred, whole = call.keyable and not here.wants_keys, None if wire.streamed is None else not wire.streamed
         key = None if deferred else call.key(here.scope.tenant)
         request = call.spec(known, key, retrieval, deferred=deferred, whole=whole)
-    if not goes_through_table(request):
-        with spans.traced(here, request) as results:
+    compared = request.deferred and not retrieval  # an audit compares its reply with others', so that is buffered
+    if not compared and (timed := untabled(here, request)):
+        with timed as results:
             results.append(await attempt(io, client, wire, send))
         return results[0]
     reply = await Lookup(io, here, request, partial(call.fetch, io, request)).answer()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Hashable
+from operator import attrgetter
 from typing import Any
 
 from stepwise.calls.table import Entry
@@ -15,6 +16,8 @@ from stepwise.lookahead.simulate.prediction import Prediction
 from stepwise.run.state import Invocation
 from stepwise.scout.findings import PredictedCall, StepAnalysis
 from stepwise.scout.values import Raised
+
+_ENTRY = attrgetter("entry")
 
 
 class Follower:
@@ -32,8 +35,9 @@ class Follower:
         for call in self._calls.values():
             call.variables, call.scope, call.settings = start.variables, start.scope, start.settings
             call.after = {sort: tuple(map(self._calls.__getitem__, found)) for sort, found in call.after.items()}
-        self._unfilled = [one for one in plan.calls if one.recipe]
+        self._unfilled = {one.call: one for one in plan.calls if one.recipe}
         self._filled: list[PredictedCall] = []
+        self._open: list[PredictedCall] = []  # those of them that the real run has not yet made and had answered
         self._answers: dict[PredictedCall, Entry] = {}  # where each known answer came from
         self._checks_passed = 0
         self._known = -1  # how many values were known when calls were last filled in
@@ -71,18 +75,25 @@ class Follower:
                 self._fill()
             except Raised as raised:
                 raise Departure from raised
-        if launch and any(call.entry is None for call in self._filled):
+        if launch and None in map(_ENTRY, self._open):
             self._note_who_waits()
             self.launcher.launch(self.prediction, lambda: not (self.left or self.values.tracker.stopped))
-            if any(call.entry and call.entry.ended and call not in self._answers for call in self._filled):
+            if self._has_new_answers():
                 self._take_answers()  # it shares an answer that is there already
                 if self._known != len(self.values.known):
                     self.advance()
         if any(map(self.values.has, self.plan.exits)):
             raise Departure
 
+    def _has_new_answers(self) -> bool:
+        """Its sender sets an entry's `view` a moment before `ended`, and only then can the answer be taken."""
+        for call in self._open:
+            if (entry := call.entry) and entry.ended and entry.view and call not in self._answers:
+                return True
+        return False
+
     def _take_answers(self) -> None:
-        for call in self._filled:
+        for call in self._open.copy():
             if (entry := call.entry) is None or not entry.ended:
                 continue
             if self._answers.get(call, entry) is not entry or (entry.error is not None and entry.takers + entry.usable):
@@ -91,17 +102,19 @@ class Follower:
                 raise Departure  # a write has overtaken it
             if entry.view and call not in self._answers:
                 self._answers[call], call.answer, self.values.known[call.uid] = entry, entry.view, entry.view[0]
+            if call.made and call.entry is entry and call in self._answers:
+                self._open.remove(call)
 
     def _fill(self) -> None:
         values, checks = self.values, self.plan.checks
         while self._checks_passed < len(checks) and values.has(checks[self._checks_passed].needs):
             values.of(checks[self._checks_passed].formula)
             self._checks_passed += 1
-        for planned in [one for one in self._unfilled if values.has(one.needs)]:
-            self._unfilled.remove(planned)
+        known = values.known.keys()
+        for planned in [one for one in self._unfilled.values() if known >= one.needs]:
+            del self._unfilled[planned.call]
             self._fill_in(planned)
-        # Its sender sets an entry's `view` a moment before `ended`, and only then can the answer be taken.
-        if any((e := call.entry) and e.ended and e.view and call not in self._answers for call in self._filled):
+        if self._has_new_answers():
             self._take_answers()  # the scout had started it
             self._known = len(values.known)
             self._fill()
@@ -115,9 +128,10 @@ class Follower:
         if request.kind == "http":
             call.after |= self._earlier_requests(call, request)
         with self.table.lock:
-            claimed = {other.entry for other in self._filled if other.entry}
+            claimed = set(map(_ENTRY, self._filled))
             call.request, call.entry = request, self.table.find(request, claimed)
         self._filled.append(call)
+        self._open.append(call)
 
     def _earlier_requests(self, call: PredictedCall, request: Any) -> dict[tuple[str, Hashable], Any]:
         """The plan's pass did not know which earlier requests are equal to this one, or go to its host."""

@@ -87,7 +87,7 @@ class FormulaEvaluator(RunEvaluator):
         except (NotUnderstood, OverBudget, RecursionError) as problem:
             raise Departure from problem
         heap = self.heap
-        stored = any(at not in heap.born and at not in heap.watched for at in heap.overlay)
+        stored = heap.overlay and any(at not in heap.born and at not in heap.watched for at in heap.overlay)
         if stored or self.found.obstacles or any(self.position.hold):
             raise Departure
         self.location.frames = []
@@ -95,7 +95,7 @@ class FormulaEvaluator(RunEvaluator):
         return result
 
     def settled(self, work: Callable[[], Any]) -> Any:
-        return self.outcome(lambda: Settle(self.heap).visit(work(), 0))
+        return self.outcome(lambda: made if type(made := work()) is str else Settle(self.heap).visit(made, 0))
 
 
 Template = Callable[[FormulaEvaluator], Any]  # makes a value of the plan's pass anew, with one run's values in it
@@ -130,8 +130,10 @@ class PlanValues:
 
     def or_unknown(self, formula: Formula, needs: Needs, unknown: Any) -> Any:
         """A formula that raises may be for a branch that the run does not take, so its value stays unknown."""
+        if formula in self._computed:
+            return self._computed[formula]
         try:
-            return self.of(formula) if self.has(needs) else unknown
+            return self.of(formula) if self.known.keys() >= needs else unknown
         except Raised:
             return self._computed.setdefault(formula, unknown)
 
@@ -192,12 +194,16 @@ class CodeFragment:
     def _code(self) -> Any:
         return _with_names(self.node, {node: f"<{index}>" for index, node in enumerate(self.calls)})
 
+    @cached_property
+    def _templates(self) -> list[tuple[str, Template]]:
+        return [*self.variables.items(), *((f"<{index}>", one) for index, one in enumerate(self.calls.values()))]
+
     def __call__(self, values: PlanValues) -> Any:
         r = values.evaluator(self.place)
         frame = Frame(r, self.namespace, self.file, {})
         frame.owner = self.owner
-        frame.variables.update({name: template(r) for name, template in self.variables.items()})
-        frame.variables.update({f"<{index}>": template(r) for index, template in enumerate(self.calls.values())})
+        for name, template in self._templates:
+            frame.variables[name] = template(r)
         r.location.frames.append(frame)
 
         def variables_after() -> Any:

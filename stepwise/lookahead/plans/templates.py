@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stepwise.libraries.handlers import Handlers
@@ -22,6 +23,32 @@ class Derivation(NamedTuple):
     needs: Needs
     subject: Any  # kept, so that its id is not used again
     aliases: tuple[tuple[int, int], ...] = ()  # the id and version of each container that it may be, or may hold
+
+
+@dataclass(frozen=True, slots=True)
+class _Fixed:
+    """The template of a value that is the same in every run. A container's template copies these without a call."""
+
+    value: Any
+
+    def __call__(self, r: FormulaEvaluator) -> Any:
+        return self.value
+
+
+def _filled(fixed: Any, parts: Iterable[tuple[Any, Template]]) -> Template:
+    """The template of a copy of `fixed`, a list or a dict, with the value of each part under its key."""
+    varying: list[tuple[Any, Template]] = []
+    for key, part in parts:
+        fixed[key] = part.value if type(part) is _Fixed else None
+        varying += [] if type(part) is _Fixed else [(key, part)]
+
+    def make(r: FormulaEvaluator) -> Any:
+        made = fixed.copy()
+        for key, part in varying:
+            made[key] = part(r)
+        return made
+
+    return make
 
 
 class Templates:
@@ -49,7 +76,7 @@ class Templates:
     def of(self, value: Any, depth: int = MAX_DEPTH) -> Template:
         cls: Any = type(value)
         if cls in SCALARS or value is MISSING:
-            return lambda r: value
+            return _Fixed(value)
         if id(value) in self.derivations or cls is Unknown:
             return self._derived(value)
         if cls is Handlers:
@@ -61,6 +88,8 @@ class Templates:
         if not self._is_the_scouts(value):
             return lambda r: r.values.twins.get(id(value), value)
         if issubclass(cls, tuple):
+            if cls is tuple and SCALARS.issuperset(map(type, value)):
+                return _Fixed(value)
             elements = self.each(value, depth)
             return lambda r: tuple.__new__(cls, elements(r))
         make = self._container(value, depth) if cls in CONTAINERS else self._instance(value, depth)
@@ -70,11 +99,10 @@ class Templates:
     def each(self, values: Iterable[Any], depth: int = MAX_DEPTH) -> Template:
         """The template of a new list of these values."""
         parts = [self.of(value, depth - 1) for value in values]
-        return lambda r: [part(r) for part in parts]
+        return _filled([None] * len(parts), enumerate(parts))
 
     def mapping(self, values: dict[Any, Any], depth: int = MAX_DEPTH) -> Template:
-        parts = {key: self.of(value, depth - 1) for key, value in values.items()}
-        return lambda r: {key: part(r) for key, part in parts.items()}
+        return _filled({}, [(key, self.of(value, depth - 1)) for key, value in values.items()])
 
     def _built(self, cls: type, parts: list[Template]) -> Template:
         return lambda r: cls(*[part(r) for part in parts])
@@ -85,10 +113,10 @@ class Templates:
         unknown.absent = is_unknown and value.absent
         derivation = self.derivations.get(id(value))
         if derivation is None or (is_unknown and (value.absent or id(value.fields) in self.heap.overlay)):
-            return lambda r: unknown
+            return _Fixed(unknown)
         formula, needs, _, aliases = derivation
         if any(self.heap.versions[place] != version for place, version in aliases):
-            return lambda r: unknown
+            return _Fixed(unknown)
         return lambda r: r.values.or_unknown(formula, needs, unknown)
 
     def _container(self, value: Any, depth: int) -> Template:
