@@ -8,8 +8,9 @@ from functools import partial
 
 import pytest
 
-import tests.support.site.sitecustomize  # noqa: F401
+from tests.support.site import sitecustomize
 
+sitecustomize.collect_seldom()
 pytest.register_assert_rewrite("tests.support.harness")
 
 WAYS = os.environ.get("TEST_WAYS", "invoke ainvoke stream astream").split()  # CI shares them out among its environments
@@ -27,6 +28,7 @@ os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "LANGSMITH_TRACING": "false",
+    "PYTHONPATH": os.pathsep.join(filter(None, [os.path.dirname(sitecustomize.__file__), os.getenv("PYTHONPATH")])),
 }
 
 # A shell's `&` has Ctrl-C ignored, and the servers that tests stop with it would inherit that.

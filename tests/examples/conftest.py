@@ -27,7 +27,6 @@ def project(request, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path / "examples")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/site"))
     monkeypatch.setenv("OPENAI_BASE_URL", f"{URL}/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "test-key")
     server.expect()
