@@ -31,7 +31,7 @@ VALUES_PER_MESSAGE = 12
 CALLS_PER_TOOL = 8
 ALL = ""  # in place of an argument's name: all of a call's, taken from one record
 VALUE_PRIOR = 0.3
-VALUE_RATE, CALL_RATE, MESSAGE_RATE = 0.35, 0.1, 0.1
+VALUE_RATE, CALL_RATE, MESSAGE_RATE = 0.45, 0.1, 0.1
 HOPELESS = 0.02  # a chance of a tool, or of its values, that is not worth the time to go on with
 REPEATED = 3  # see `_Context.made`. The run has the answer to such a call already
 
