@@ -73,10 +73,12 @@ class StockScheduler(TurnScheduler):
                 self.tracker.of(step).analysis = [StepAnalysis()]
             self._known.update(steps)
             return None
-        writers = self._latest.agent.writers if self._latest else ()
-        if all(_tool_of(step) in writers or self._only_reads(step) for step in steps):
+        if all(self._only_writes(step) or self._only_reads(step) for step in steps):
             return None  # with no analysis they count as writes
         return self.check_running_steps(invocation, steps[0]) if steps[0].name == TOOLS else None
+
+    def _only_writes(self, step: Step) -> bool:
+        return self._latest is not None and _tool_of(step) in self._latest.agent.writers and not step.calls
 
     def _only_reads(self, step: Step) -> bool:
         calls = calls_in(step.task.input) if step.name == TOOLS else []
@@ -113,7 +115,7 @@ class StockScheduler(TurnScheduler):
 
     def _look_ahead(self) -> bool:
         steps = list(self.run.root.steps.values())
-        if self._previews == self._previewed and self._known.issuperset(steps):
+        if self._previews == self._previewed and all(step in self._known or self._only_writes(step) for step in steps):
             self._pass_due = False
         return super()._look_ahead()
 
