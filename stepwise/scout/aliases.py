@@ -39,6 +39,7 @@ from stepwise.scout.values import (
 )
 from stepwise.trace.decisions import scout as reasons
 
+OBJECTS_PER_FUEL = 4  # forgetting these takes about as long as evaluating a statement
 OTHERS = "*others*"  # among an instance's attributes: it may have more than those listed
 
 
@@ -165,6 +166,7 @@ def hand_over(r: Evaluator, *values: Any) -> None:
         # Unknowns that wait for the same answers may be the same objects. Asking for each would be quadratic.
         alike = {_likeness(one) if type(one) is Unknown else id(one): one for one in fresh}
         values = tuple(more for one in alike.values() for more in _behind(r, one))
+    r.budget.fuel += len(found) // OBJECTS_PER_FUEL
     if found:  # what is unknown of one of them may be any other
         r.heap.escaped.append(Escape(NOTHING, list(found.values())))
     for one in found.values():

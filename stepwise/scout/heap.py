@@ -10,8 +10,10 @@ runs each side from one snapshot and joins the results.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress, pairwise, repeat
+from operator import is_not
 from typing import Any, NamedTuple
 
 from stepwise.scout.boxes import Box, box_of, refreshed
@@ -23,6 +25,7 @@ from stepwise.scout.values import MISSING, NOTHING, Needs, StandIn, Unknown, che
 __all__ = ["EVERYTHING", "Escape", "Heap", "Pristine", "Snapshot", "Variables", "same"]
 
 MAX_OPTIONS = 8
+_BY_VALUE = SCALARS - {float}  # equal values of these classes cannot be told apart
 Pristine = dict[int, tuple[Any, Any]]
 # A key of the overlay. Its content has the needs of each unknown container that was given an element unlike its `item`.
 MIXED: dict[Needs, bool] = {}
@@ -167,19 +170,19 @@ class Heap:
         if len(outcomes) == 1:
             return outcomes[0][0]
         snapshots = [snapshot for _, snapshot in outcomes]
-        for at in {at for snapshot in snapshots for at in snapshot.overlay}:
+        for at in _differing([snapshot.overlay for snapshot in snapshots]):
             before = self.pristine[at][1] if self.pristine and at in self.pristine else self.objects[at]
             born = self.born.get(at, -1)
             contents = [s.overlay.get(at, before) for s in snapshots if s.epoch >= born or at in s.overlay]
-            merged = contents[0]
-            for content in contents[1:]:
+            merged, *others = {id(content): content for content in contents}.values()
+            for content in others:
                 merged = self._join_content(merged, content, needs)
             self.overlay[at] = merged
         return self.join([value for value, _ in outcomes], needs)
 
     def join(self, values: Iterable[Any], needs: Needs = NOTHING) -> Any:
         """One value that stands for any of these."""
-        distinct: list[Any] = []
+        found: dict[Hashable, Any] = {}
         absent = False
         for value in values:
             unknown = type(value) is Unknown
@@ -188,8 +191,9 @@ class Heap:
             for option in value.options if unknown and value.options else (value,):
                 if option is MISSING:
                     absent = True
-                elif not any(_identical(option, other) for other in distinct[: MAX_OPTIONS + 1]):
-                    distinct.append(option)
+                else:
+                    found.setdefault((cls, option) if (cls := type(option)) in _BY_VALUE else id(option), option)
+        distinct = list(found.values())
         if len(distinct) <= 1 and not absent:
             return distinct[0] if distinct else Unknown(None, needs)
         kinds = {option.kind if type(option) is Unknown else type(option) for option in distinct}
@@ -217,7 +221,9 @@ class Heap:
     def item_of(self, container: Unknown) -> Any:
         """What stands for each element of an unknown container, or MISSING if nothing is known of them."""
         item, needs = container.item, container.needs
-        if item is not MISSING and any(one <= needs or needs <= one for one in self.overlay.get(id(MIXED), ())):
+        if item is MISSING or (_is_anything(item) and needs <= item.needs):
+            return item
+        if any(one <= needs or needs <= one for one in self.overlay.get(id(MIXED), ())):
             return self.join([item, Unknown(None, needs)])
         return item
 
@@ -288,9 +294,41 @@ class Heap:
             return [a if a is b else self.join([a, b], needs) for a, b in zip(one, other, strict=True)]
         if type(one) is type(other) is set and list(one) == list(other):
             return one
+        if type(one) is type(other) is Unknown and (joined := _joined_if_opaque(one, other, needs)) is not None:
+            return joined
         if type(other) is Unknown:
             return self.blurred(one, needs | other.needs, self.blurred(other, needs).item)
         return self.blurred(one, needs, *(other.values() if isinstance(other, dict) else other))
+
+
+def _differing(overlays: list[dict[int, Any]]) -> set[int]:
+    """The containers whose content is not the same object in all of these. Most are untouched by any one branch."""
+    found: set[int] = set()
+    for one, other in pairwise(overlays):
+        found.update(compress(one, map(is_not, one.values(), map(other.get, one, repeat(MISSING)))))
+        found.update(other.keys() - one.keys())
+    return found
+
+
+def _joined_if_opaque(one: Unknown, other: Unknown, needs: Needs) -> Unknown | None:
+    """The join of two containers of whose elements nothing is known, as after code that was not evaluated.
+
+    It is one of the two wherever that will do, so that later joins find nothing changed.
+    """
+    items = [each.item for each in (one, other) if each.item is not MISSING]
+    if not all(map(_is_anything, items)):
+        return None
+    needs = needs.union(one.needs, other.needs, *(item.needs for item in items))
+    plain = all((each if each.item is MISSING else each.item).plain for each in (one, other))
+    for each in one, other:
+        as_vague = each.item is not MISSING and each.needs == each.item.needs == needs
+        if as_vague and each.kind is one.kind and each.plain == each.item.plain == plain:
+            return each
+    return Unknown(one.kind, needs, plain=plain, item=Unknown(None, needs, plain=plain))
+
+
+def _is_anything(value: Any) -> bool:
+    return _is_bare(value) and value.kind is None and not value.absent
 
 
 def _is_bare(value: Any) -> bool:
@@ -306,7 +344,7 @@ def _same_layout(one: set[Any], other: set[Any]) -> bool:
 
 
 def _identical(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and type(a) in SCALARS and type(a) is not float and a == b)
+    return a is b or (type(a) is type(b) and type(a) in _BY_VALUE and a == b)
 
 
 def same(a: Any, b: Any, fields: Callable[[Any], dict[str, Any]] = vars, depth: int = 12) -> bool:
