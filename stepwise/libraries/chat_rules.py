@@ -31,6 +31,7 @@ from stepwise.trace.decisions import scout as reasons
 from stepwise.trace.decisions.codes import Message
 from stepwise.trace.outline import CHARS_PER_TOKEN
 
+LONG_HISTORY = 64  # messages
 _BASE = "langchain_core.language_models.chat_models.BaseChatModel"
 _CLASSES = {
     "langchain_openai.chat_models.base": "ChatOpenAI BaseChatOpenAI",
@@ -75,6 +76,7 @@ def _call(r: Evaluator, model: Any, value: Any, mode: Mode, kwargs: dict[str, An
         r.effect(reasons.MODEL_CLIENT_CHANGED)
         return _pending(r.needs(value))
     try:
+        _check_long_history(r, value)
         model, value, stop, kwargs = r.real((model, value, stop, kwargs), carry=True)
     except Pending as pending:
         call = ChatCall(model, (), None, _known(r, kwargs), streamed=False)
@@ -93,6 +95,14 @@ def _call(r: Evaluator, model: Any, value: Any, mode: Mode, kwargs: dict[str, An
     answer = r.predict(request, frozenset(), _pending)
     # Event streaming rebuilds the message as content blocks, so only the real run has its true form.
     return _pending(frozenset()) if in_blocks and type(answer) is not Unknown else answer
+
+
+def _check_long_history(r: Evaluator, value: Any) -> None:
+    """Raise `Pending` at once if whole messages are unknown, since going through all the others takes long."""
+    if type(value) is list and not r.tape and type(messages := r.heap.read(value)) is list:
+        unknown = [each for each in messages if type(each) is Unknown] if len(messages) > LONG_HISTORY else []
+        if unknown and (needs := r.needs(*unknown)):
+            raise Pending(needs)
 
 
 def _streams_in_blocks(model: Any, /, **call: Any) -> bool:

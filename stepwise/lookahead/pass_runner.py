@@ -27,6 +27,8 @@ from stepwise.scout.state import full_collections
 from stepwise.trace.decisions import ahead
 
 HURRIED_SUPERSTEPS = 8
+OVERTAKEN_PASSES = 3
+STANDSTILL_S = 0.015  # a run that reports nothing for this long is taken to be waiting
 HEAD_START_S = 0.004  # how long the real run may go on without waiting before the scout works beside it
 
 
@@ -55,6 +57,7 @@ class PassRunner:
         self._cause: Any = None  # why a whole pass is requested. None asks only to start what the last one found
         self._previews = self._previewed = 0
         self._quiet_until = -2  # the superstep before which the last pass found no call
+        self._overtaken = 0  # passes in a row that the real run cut off
         self._hurried = 0  # supersteps in a row that took no time and made no call
 
     def stop(self) -> None:
@@ -84,7 +87,9 @@ class PassRunner:
         self._real_run_waits.wait(HEAD_START_S)
         if self.tracker.waiting:
             time.sleep(HEAD_START_S / 8)
-        elif self._hurried < HURRIED_SUPERSTEPS or position == self.tracker.position:
+        elif (
+            self._hurried < HURRIED_SUPERSTEPS or position == self.tracker.position
+        ) and not self._would_be_overtaken():
             with self._lock:
                 self._wake.clear()
                 self._timed(self._look_ahead)
@@ -93,12 +98,19 @@ class PassRunner:
         if self._wake.is_set():
             self._start_serving()
 
+    def _would_be_overtaken(self) -> bool:
+        """Whether passes keep being cut off, and the real run is still going through answers that are there already."""
+        if self._overtaken < OVERTAKEN_PASSES or self._real_run_waits.is_set() or not self.simulators[0].may_skip:
+            return False
+        return time.perf_counter() < self.tracker.busy_until + STANDSTILL_S
+
     def _timed(self, work: Callable[[], bool]) -> bool:
         """Do a pass, with `_lock` held. Its CPU time is counted however it ends, and a fault in it stops the scout."""
         began, position, collections = time.thread_time(), self.tracker.position, full_collections()
         try:
             return self.awake and work()
         except Overtaken:
+            self._overtaken += 1
             self._request_pass(self._cause)
         except Exception as error:
             if position == self.tracker.position:  # else it read what the real run was changing
@@ -140,7 +152,7 @@ class PassRunner:
             self.predictions = [*found, *self.predictions[len(found) :]]
             if not (self.tracker.learning and found[0].doubtful) or (found[0].complete and self.settings.mode == "on"):
                 break
-        self.predictions = found if self.awake else []
+        self.predictions, self._overtaken = found if self.awake else [], 0
         if not (found[0].calls or self.run.table.entries or self.tracker.analysed) and len(self.run.root.steps) == 1:
             self._quiet_until = found[0].reached
 

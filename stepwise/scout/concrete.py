@@ -293,6 +293,8 @@ class Settle(Walk):
             return self._one_of_many(value, depth)
         if type(value) in _IMMUTABLE and not value:
             return value
+        if _form_of(type(value)) == "model" and id(value.__dict__) not in heap.born:  # most of a long history
+            return self.seen.setdefault(id(value), value)
         return Walk.visit(self, value, depth)
 
     def _one_of_many(self, value: Any, depth: int) -> Any:

@@ -15,7 +15,7 @@ from langchain_core.messages import BaseMessage
 
 from stepwise.calls.spec import Effect
 from stepwise.lookahead import safety
-from stepwise.lookahead.record import LONG_STEP, MAX_FUEL, code_of
+from stepwise.lookahead.record import LONG_STEP, LONGEST_WAIT, MAX_FUEL, code_of
 from stepwise.lookahead.simulate import vagueness
 from stepwise.lookahead.simulate.cache import Evaluation
 from stepwise.lookahead.simulate.edges import ROOT
@@ -82,6 +82,11 @@ def _note_cost(r: RunEvaluator, fuel: int, found: StepAnalysis) -> None:
     record, code = r.tracker.record, code_of(r.task.last_step[1])
     record.storing.update([code] * found.stores)
     record.guessable.update([code] * (found.guessable and fuel > LONG_STEP))
+    _note_fuel(r, fuel)
+
+
+def _note_fuel(r: RunEvaluator, fuel: int) -> None:
+    record, code = r.tracker.record, code_of(r.task.last_step[1])
     record.fuel[code] = max(fuel, record.fuel.get(code, 0))
 
 
@@ -148,7 +153,7 @@ def _evaluate_within_limit(r: RunEvaluator, *arguments: Any) -> Evaluation:
     """Evaluate with a limit on fuel, so that an endless step cannot use up the budget. It is not tried again."""
     if message := r.cache.too_long.get(r.task.uid[:2]):
         raise OverBudget(message)
-    limit, r.budget.fuel_limit = r.budget.fuel_limit, r.budget.fuel + MAX_FUEL
+    began, limit, r.budget.fuel_limit = r.budget.fuel, r.budget.fuel_limit, r.budget.fuel + MAX_FUEL
     try:
         return _evaluate(r, *arguments)
     except OverBudget as problem:
@@ -156,6 +161,8 @@ def _evaluate_within_limit(r: RunEvaluator, *arguments: Any) -> Evaluation:
             r.cache.too_long[r.task.uid[:2]] = problem.message
         raise
     finally:
+        if r.budget.fuel - began > LONGEST_WAIT:  # even if it did not end, so that no run pauses for it again
+            _note_fuel(r, r.budget.fuel - began)
         r.budget.fuel_limit = limit
 
 

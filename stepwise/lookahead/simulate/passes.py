@@ -24,6 +24,10 @@ from stepwise.trace.decisions import scout as reasons
 from stepwise.trace.decisions.codes import Message
 
 
+class _NothingNew(BaseException):
+    """The rest of a pass would find no call to start."""
+
+
 class Simulator:
     """Runs one sort of pass over a run again and again, and caches what has not changed.
 
@@ -94,23 +98,36 @@ class Simulator:
 
         While the last prediction is not outdated, that is returned.
         """
-        if self.last and self.may_skip and not outdating.is_outdated(self.last, self.tracker):
-            self.last.moves, self.skipping = self.tracker.position, True
-            return self.last
+        if self._last_stands():
+            return self._skip()
         self.cache.wanted |= self._due()
         r = self.evaluator(self.run.root.settings, deadline)
         r.pacing.began_at, r.pacing.may_leave = self.tracker.position, self._only_starts_calls
         walk = live(r, self.run.root)
+        unanalysed, first = any(step.analysis is None for step in self.tracker.running()), walk.superstep
 
         def progress() -> None:
             launch(self._found(r))
+            if unanalysed and walk.superstep == first and self._last_stands():  # now that they have an analysis
+                raise _NothingNew
             if self.guessing and self.last:  # its passes are long, and answers arrive meanwhile
                 self.cache.wanted |= self._due()
 
         walk.progress = progress
-        prediction = self.last = self.prediction_of(r, partial(supersteps.follow, walk))
+        try:
+            prediction = self.last = self.prediction_of(r, partial(supersteps.follow, walk))
+        except _NothingNew:
+            return self._skip()
         prediction.reached, self.skipping = walk.superstep, False
         return prediction
+
+    def _last_stands(self) -> bool:
+        return self.last is not None and self.may_skip and not outdating.is_outdated(self.last, self.tracker)
+
+    def _skip(self) -> Prediction:
+        assert self.last
+        self.last.moves, self.skipping = self.tracker.position, True
+        return self.last
 
     def _due(self) -> set[Hashable]:
         """What the last pass waited for and has come. A call that never started ends with its step."""

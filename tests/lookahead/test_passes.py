@@ -1,0 +1,83 @@
+"""Which evaluations a run is spared, and that sparing them loses no early call."""
+
+from collections import Counter
+from typing import Annotated
+
+import pytest
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.graph.message import add_messages
+
+from stepwise.lookahead.simulate import memo
+from tests.support.harness import GUESSING, compare
+from tests.support.steps import SEARCHES, State, ask, llm, row, say, search
+
+
+@pytest.fixture
+def evaluations(monkeypatch):
+    """How often each step was evaluated in the latest run."""
+    runs, evaluate = {}, memo._evaluate
+
+    def counting(r, *arguments):
+        if type(r).__name__ == "RunEvaluator":
+            runs.setdefault(r.tracker.record.runs, Counter())[r.task.uid[1]] += 1
+        return evaluate(r, *arguments)
+
+    monkeypatch.setattr(memo, "_evaluate", counting)
+    return lambda: runs[max(runs)]
+
+
+class Chat(State, total=False):
+    messages: Annotated[list, add_messages]
+
+
+def reply(state):
+    return {"messages": [llm.invoke(state["messages"]), HumanMessage("more")]}
+
+
+def chat_of(*steps):
+    return row(*steps, schema=Chat), {"question": "usual", "messages": [HumanMessage("a start", id="first")]}
+
+
+def test_a_step_that_still_waits_is_not_evaluated_again_at_each_answer(evaluations):
+    graph, given = chat_of(*[reply] * 6)
+    compare("invoke", graph, given=given, unhurried=True)
+    assert 2 <= evaluations()["step6"] <= 3  # ahead of the run, and when its own request is known
+
+
+def test_a_call_goes_early_when_its_answer_comes_after_skipped_passes():
+    graph = row(say("a"), say("b", "a"), say("c", "b"), say("d", "c"), say("e", "c"))
+    compare("invoke", graph, together="d e", unhurried=True)
+
+
+def test_a_call_goes_early_once_the_message_that_it_uses_has_come():
+    def about_the_second_reply(key):
+        return lambda state: {key: ask(f"{key} {state['messages'][3].content}")}
+
+    graph, given = chat_of(reply, reply, about_the_second_reply("b"), about_the_second_reply("c"))
+    compare("invoke", graph, given=given, together="b c", unhurried=True)
+
+
+def test_a_step_that_hands_on_a_pending_message_replaces_the_real_one():
+    def retouch(state):
+        copy = state["messages"][1].model_copy(update={"content": "redacted"})
+        return {"messages": [copy], "c": ask(f"c {state['messages'][3].content}")}
+
+    def count(state):
+        return {"d": ask(f"d {sum(isinstance(each, AIMessage) for each in state['messages'])}")}
+
+    graph, given = chat_of(reply, reply, retouch, count)
+    compare("invoke", graph, given=given, unhurried=True)
+
+
+def test_a_steps_own_stores_do_not_outdate_its_evaluation(evaluations):
+    status = {}
+
+    def collect(state):
+        found = []
+        for item in "abc":
+            status[item] = "fetching"
+            found.append(search(f"{item} {state['question']}"))
+        return {"a": found}
+
+    compare("invoke", row(collect), options=GUESSING | {"read_only": [SEARCHES]}, together="a b c")
+    assert evaluations()["step1"] == 1
