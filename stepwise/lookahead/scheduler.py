@@ -29,8 +29,10 @@ from stepwise.lookahead.record import GraphRecord
 from stepwise.lookahead.rehearsal.opening import Opening
 from stepwise.lookahead.simulate import branch_history, early_steps
 from stepwise.lookahead.simulate.evaluator import NotInTime
+from stepwise.lookahead.simulate.outdating import is_outdated
 from stepwise.lookahead.simulate.prediction import due, waits_of_step
 from stepwise.lookahead.tail import Tail
+from stepwise.lookahead.tracking import TrackedStep
 from stepwise.run.channels import has_users_reducers
 from stepwise.run.state import ActualCall, Expectation, Invocation, Run, Step
 from stepwise.runtime.sync_async import Pause
@@ -136,7 +138,7 @@ class Scheduler(PassRunner):
         if predicted:
             predicted.made, predicted.entry, tracker.uids[call] = True, call.entry, predicted.uid
         expected = False
-        if predicted and predicted.certain and (self._nothing_to_gain() or not step.lifts_an_obstacle(predicted)):
+        if predicted and predicted.certain and (not step.lifts_an_obstacle(predicted) or self._nothing_to_gain(step)):
             expected = True
             self._expected.add(call)
         step.surprises += not expected
@@ -180,8 +182,9 @@ class Scheduler(PassRunner):
             return None
         calls = list(step.predicted()) if step else []
         waits = waits_of_step(step.analysis or [], learning=step.has_branches_to_learn) if step else []
-        worth_a_look = step and due(calls, waits) and (step.has_branches_to_learn or not self._nothing_to_gain())
-        if step and (entry.error is not None or worth_a_look):
+        if step and (entry.error is not None or due(calls, waits)):
+            if entry.error is None and not step.has_branches_to_learn and self._nothing_to_gain(step):
+                return None
             return self.check_running_steps(step.step.invocation, entry)
         if step and self.tail.holds(step.step.invocation):
             return None
@@ -282,13 +285,18 @@ class Scheduler(PassRunner):
             self.tracker.note_reducers(invocation, Effect.WORLD)
         self._request_pass(cause)
 
-    def _nothing_to_gain(self) -> bool:
-        """Whether every call to the end of the run has started, and none that is still to be taken could go stale."""
-        if not (self.simulators[0].may_skip and self._all_started()):
+    def _nothing_to_gain(self, step: TrackedStep) -> bool:
+        """Whether evaluating a running step again could neither start a call nor keep an early read fresh."""
+        if not (self.simulators[0].may_skip and (predictions := self.predictions)):
             return False
-        return all(
-            call.made or not call.request.invalidated_by for found in self.predictions[:1] for call in found.calls
-        )
+        latest = predictions[0] if predictions[0].complete else predictions[-1]
+        if not latest.guessing and not latest.complete:
+            return False
+        if latest.guessing and (step.has_branches_to_learn or is_outdated(latest, self.tracker)):
+            return False
+        effect = step.effects_in_all()
+        reads = (call for call in latest.calls if call.request.invalidated_by and call.request.invalidated_by <= effect)
+        return all(call.made for call in reads)
 
     def _all_started(self) -> bool:
         return any(prediction.complete for prediction in self.predictions[:1])

@@ -4,12 +4,13 @@ from collections import Counter
 from typing import Annotated
 
 import pytest
+import requests
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.graph.message import add_messages
 
 from stepwise.lookahead.simulate import memo
 from tests.support.harness import GUESSING, compare
-from tests.support.steps import SEARCHES, State, ask, llm, row, say, search
+from tests.support.steps import SEARCHES, State, ask, llm, row, say, search, search_url
 
 
 @pytest.fixture
@@ -81,3 +82,22 @@ def test_a_steps_own_stores_do_not_outdate_its_evaluation(evaluations):
 
     compare("invoke", row(collect), options=GUESSING | {"read_only": [SEARCHES]}, together="a b c")
     assert evaluations()["step1"] == 1
+
+
+def test_a_failed_check_is_seen_although_guesses_had_covered_the_step():
+    def checked(query):
+        reply = requests.get(search_url(query), timeout=30)
+        if reply.status_code != 200:
+            raise LookupError(query)
+        return reply.json()
+
+    def collect(state):
+        found = [checked(f"{item} {state['question']}") for item in "ab"]
+        return {"a": [ask(f"c {found}"), ask(f"d {found}")]}
+
+    options = GUESSING | {"read_only": [SEARCHES]}
+    compare("invoke", row(collect), options=options, together=["a b", "c d"])
+    seen = compare(
+        "invoke", row(collect), options=options, together="a b", failures={"a": [404]}, raises=LookupError, extra=1
+    )
+    assert not seen.traffic.keys("model")
