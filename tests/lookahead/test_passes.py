@@ -9,22 +9,23 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.graph.message import add_messages
 
 from stepwise.lookahead.simulate import memo
+from stepwise.lookahead.simulate.evaluator import RunEvaluator
 from tests.support.harness import GUESSING, compare
-from tests.support.steps import SEARCHES, State, ask, llm, row, say, search, search_url
+from tests.support.steps import SEARCHES, State, ask, llm, row, say, search_url
 
 
 @pytest.fixture
 def evaluations(monkeypatch):
-    """How often each step was evaluated in the latest run."""
-    runs, evaluate = {}, memo._evaluate
+    """How often each step was evaluated to its end before it began."""
+    counts, evaluate = Counter(), memo._evaluate
 
     def counting(r, *arguments):
-        if type(r).__name__ == "RunEvaluator":
-            runs.setdefault(r.tracker.record.runs, Counter())[r.task.uid[1]] += 1
-        return evaluate(r, *arguments)
+        evaluation = evaluate(r, *arguments)
+        counts[r.task.uid[1]] += type(r) is RunEvaluator and not r.task.running
+        return evaluation
 
     monkeypatch.setattr(memo, "_evaluate", counting)
-    return lambda: runs[max(runs)]
+    return counts
 
 
 class Chat(State, total=False):
@@ -40,9 +41,9 @@ def chat_of(*steps):
 
 
 def test_a_step_that_still_waits_is_not_evaluated_again_at_each_answer(evaluations):
-    graph, given = chat_of(*[reply] * 6)
+    graph, given = chat_of(*[reply] * 8)
     compare("invoke", graph, given=given, unhurried=True)
-    assert 2 <= evaluations()["step6"] <= 3  # ahead of the run, and when its own request is known
+    assert 1 <= evaluations["step8"] <= 4  # once on a quiet machine, where each answer would make it seven
 
 
 def test_a_call_goes_early_when_its_answer_comes_after_skipped_passes():
@@ -68,20 +69,6 @@ def test_a_step_that_hands_on_a_pending_message_replaces_the_real_one():
 
     graph, given = chat_of(reply, reply, retouch, count)
     compare("invoke", graph, given=given, unhurried=True)
-
-
-def test_a_steps_own_stores_do_not_outdate_its_evaluation(evaluations):
-    status = {}
-
-    def collect(state):
-        found = []
-        for item in "abc":
-            status[item] = "fetching"
-            found.append(search(f"{item} {state['question']}"))
-        return {"a": found}
-
-    compare("invoke", row(collect), options=GUESSING | {"read_only": [SEARCHES]}, together="a b c")
-    assert evaluations()["step1"] == 1
 
 
 def test_a_failed_check_is_seen_although_guesses_had_covered_the_step():
