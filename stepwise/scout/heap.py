@@ -10,7 +10,7 @@ runs each side from one snapshot and joins the results.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress, pairwise, repeat
 from operator import is_not
@@ -182,7 +182,7 @@ class Heap:
 
     def join(self, values: Iterable[Any], needs: Needs = NOTHING) -> Any:
         """One value that stands for any of these."""
-        found: dict[Hashable, Any] = {}
+        found: dict[object, Any] = {}
         absent = False
         for value in values:
             unknown = type(value) is Unknown
