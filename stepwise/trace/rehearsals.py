@@ -54,6 +54,7 @@ class Rehearsal:
     stamp: str  # of the source files and the settings that it holds for
     candidates: list[Declarable] = field(default_factory=list)
     variants: list[Variant] = field(default_factory=list)
+    step_ms: float = 0.0  # the CPU time that the scout takes for a step that makes calls, on average
 
 
 class RunShape:

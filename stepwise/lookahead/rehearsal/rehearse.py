@@ -58,8 +58,9 @@ def rehearse(run: Run, start: Superstep, requests: dict[int, CallSpec]) -> None:
     if (known := rehearsals.load(home, shape)) and known.stamp == stamp:
         return
     with suppress(Overtaken, OSError):  # the trace store says if this folder cannot be written
-        candidates, variants = _Passes(run, start, requests, shape).all()
-        rehearsals.save(home, shape, Rehearsal(1, stamp, candidates, variants))
+        passes = _Passes(run, start, requests, shape)
+        candidates, variants = passes.all()
+        rehearsals.save(home, shape, Rehearsal(1, stamp, candidates, variants, passes.step_ms))
 
 
 def _has_slack(trace: Trace) -> bool:
@@ -94,6 +95,7 @@ class _Passes:
     """The passes over one run.
 
     Fields:
+        step_ms: the CPU time for each step with calls, in the quickest pass. The first also pays for imports.
         _taken: the conditions that are thought to have been true in it.
         _within: by a function's bare name, the spans of its calls. A pass that declares it does not see those.
     """
@@ -107,6 +109,7 @@ class _Passes:
         self._calling = {step.name for step in self._steps if step.id in parents}
         self._deadline = time.thread_time() + CPU_S
         self._taken: frozenset[str] = frozenset()
+        self.step_ms = CPU_S * 1000
         self._within: dict[str, set[int]] = {}
         self._give_up_at: float | None = None  # set once the process is ending
 
@@ -183,8 +186,11 @@ class _Passes:
         )
         handlers.stand_before(r, start.handlers)
         simulator = Simulator(tracker, guessing=speculate)
+        began = time.thread_time()
         prediction = simulator.prediction_of(r, partial(supersteps.follow, walk_from(r, start)))
         self._deadline += r.budget.uncharged_s  # parsing source, which no later pass or run repeats
+        spent_s, steps = time.thread_time() - began - r.budget.uncharged_s, {call.uid[0] for call in prediction.calls}
+        self.step_ms = min(self.step_ms, round(spent_s * 1000 / max(1, len(steps)), 1))
         return _Pass(r, prediction, Matching(prediction.calls, self._real, partial(self._made_by, r)))
 
     def _made_by(self, r: RehearsingEvaluator, name: str) -> Callable[[Span], bool]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepwise.analysis.dag import Dag, build, replay
+from stepwise.analysis.dag import Changes, Dag, build, replay
 from stepwise.analysis.tree import build_tree
 from stepwise.report.analysed import AnalysedRun
 from stepwise.report.audit.independent import only_calls
@@ -36,6 +36,8 @@ class _Times(NamedTuple):
     total_ms: float
     calls_ms: float  # if nothing took time but the calls' own work
     head_starts: dict[int, float]  # by span, how long before the real run asks for it
+    needs: dict[int, Needs | None]
+    dag: Dag
 
 
 def call_names(run: AnalysedRun) -> dict[int, Hashable]:
@@ -70,9 +72,12 @@ class ReplayedRun:
         """Both sides are replayed, so that a saving comes from the options and not from what a replay leaves out.
 
         It is at most what overlapping calls save. The code between them shares one GIL, and gains nothing by moving.
+        And a call that the options free starts only once the scout has evaluated its step.
         """
         was, now = self._replay(before), self._replay(after)
-        return min(was.total_ms - now.total_ms, was.calls_ms - now.calls_ms)
+        freed = (span for span, needs in now.needs.items() if needs and needs != was.needs.get(span))
+        delays = dict.fromkeys(freed, self.rehearsal.step_ms if self.rehearsal else 0.0)
+        return min(was.total_ms - replay(now.dag, delays).total_ms, was.calls_ms - self._calls_ms(now.dag, delays))
 
     def on_saves_ms(self, options: Options) -> float:
         """For a run that was only observed."""
@@ -94,11 +99,13 @@ class ReplayedRun:
             dag = build(build_tree(trace), "needs")
             done = replay(dag)
             starts = {span: done.reached[at.asked] - done.reached[at.start] for span, at in dag.moments.items()}
-            self._replays[options] = _Times(min(done.total_ms, trace.total_ms), self._calls_ms(dag), starts)
+            total_ms = min(done.total_ms, trace.total_ms)
+            self._replays[options] = _Times(total_ms, self._calls_ms(dag), starts, needs, dag)
         return self._replays[options]
 
-    def _calls_ms(self, dag: Dag) -> float:
-        return replay(only_calls(dag, {span.id for span in self.run.trace.spans if span.kind != "step"})).total_ms
+    def _calls_ms(self, dag: Dag, changes: Changes | None = None) -> float:
+        calls = {span.id for span in self.run.trace.spans if span.kind != "step"}
+        return replay(only_calls(dag, calls), changes).total_ms
 
     def _needs(self, options: Options) -> dict[int, Needs | None]:
         spans = self._shape.spans

@@ -63,6 +63,12 @@ def test_the_saving_is_that_of_a_replay(rehearsed):
     assert found.suggestions == [] and "could not be tried" in found.notes[0]
 
 
+def test_the_saving_allows_for_the_scouts_own_time(rehearsed, home):
+    shape = rehearsals.RunShape(shopping().trace)
+    rehearsals.save(home, shape, replace(rehearsals.load(home, shape), step_ms=130))
+    assert [each.saving_ms for each in advice(shopping()).suggestions] == [170]
+
+
 def test_a_run_made_by_compare_is_not_traffic(rehearsed):
     compared = shopping()
     compared.trace.measured_saving_ms, compared.trace.speculate = 0.0, True
