@@ -15,12 +15,12 @@ import math
 import threading
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from stepwise.lookahead.turns.next_tool import Evidence, NextTool, evidence_of
 from stepwise.lookahead.turns.odds import Features, Odds, features, log_odds
-from stepwise.lookahead.turns.transcript import Constant, Mention, Source, Together, ToolCall, Transcript, Value
+from stepwise.lookahead.turns.transcript import Constant, Mention, Source, ToolCall, Transcript, Value
 
 MAX_TOOLS = 64
 MAX_FORMS = 3  # lists of argument names, for one tool
@@ -66,6 +66,7 @@ class Guess:
 
     transcript: Transcript
     evidence: Evidence
+    chances: dict[str, float]  # of each tool
     calls: list[Prospect] = field(default_factory=list)
     messages: list[Prospect] = field(default_factory=list)
 
@@ -100,8 +101,9 @@ class Guesser:
 
     def guess(self, transcript: Transcript) -> Guess:
         with self._lock:
-            guess = Guess(transcript, evidence_of(transcript, self.reads))
-            context = _Context(transcript, self.reads, self._next_tool.chances(guess.evidence))
+            evidence = evidence_of(transcript, self.reads)
+            guess = Guess(transcript, evidence, self._next_tool.chances(evidence))
+            context = _Context(transcript, self.reads, guess.chances)
             for tool in (tool for tool in self._forms if context.chances.get(tool, 0.0) > HOPELESS):
                 new = (found for found in self._combinations(transcript, tool) if context.made(found[1]) < REPEATED)
                 ranked = sorted(new, key=lambda found: -found[0])[:CALLS_PER_TOOL]
@@ -127,7 +129,7 @@ class Guesser:
             news = [self._learn_sources(guess.transcript, call) for call in reply.calls if call.name in self.reads]
             guess = self.guess(guess.transcript) if any(news) else guess  # so that a new habit counts at once
             self._learn_values(guess.transcript, reply)
-            self._next_tool.learn(guess.evidence, {call.name for call in reply.calls})
+            self._next_tool.learn(guess.evidence, guess.chances, {call.name for call in reply.calls})
             of_use = reply.calls if self.reads.issuperset(call.name for call in reply.calls) else ()  # or else stale
             for prospect in guess.calls:
                 self._calls.learn(prospect.features, prospect.prior, happened=prospect.calls[0] in of_use)
@@ -290,10 +292,9 @@ def _standings(transcript: Transcript, source: Source, used: list[Value]) -> Ite
             yield Mention(value), None
         return
     seen: set[Value] = set()
-    places = transcript.places.get(source.fields[0] if isinstance(source, Together) else source, [])
-    for nth, index in enumerate(places[:MESSAGES_PER_SOURCE]):
+    for nth, (index, mentions) in enumerate(islice(transcript.at(source), MESSAGES_PER_SOURCE)):
         age, unused = (index < transcript.news) + (index < transcript.turn), 0
-        for mention in transcript.at(source, index)[:VALUES_PER_MESSAGE]:
+        for mention in mentions[:VALUES_PER_MESSAGE]:
             if mention.value not in seen:
                 seen.add(mention.value)
                 is_used = mention.value in used

@@ -91,10 +91,11 @@ class NextTool:
         total = sum(math.exp(score - most) for score in scores.values())
         return {tool: math.exp(score - most) / total for tool, score in scores.items()}
 
-    def learn(self, evidence: Evidence, called: set[str]) -> None:
+    def learn(self, evidence: Evidence, chances: dict[str, float], called: set[str]) -> None:
+        """`chances` are those that were given for this evidence."""
         called = called or {NO_TOOL}
         self._tools |= dict.fromkeys(sorted(called - self._tools.keys())[: MAX_CHOICES - len(self._tools)], 0.0)
-        errors = {tool: (tool in called) / len(called) - chance for tool, chance in self.chances(evidence).items()}
+        errors = {tool: (tool in called) / len(called) - chances.get(tool, 0.0) for tool in self._tools}
         errors = {tool: error for tool, error in errors.items() if abs(error) > LEAST_ERROR}
         for feature, strength in evidence.shared if errors else ():
             self._update(feature, errors, strength)

@@ -157,8 +157,14 @@ class TurnScheduler(Scheduler):
         except BaseException:
             self._guesses_due = True
             raise
-        for turn in self._answered_turns(but_the_last=True):
-            self._learn(turn)
+        if self._has_time_to_learn():
+            for turn in self._answered_turns(but_the_last=True):
+                self._learn(turn)
+
+    def _has_time_to_learn(self) -> bool:
+        """Learning takes the GIL, so it waits until the run waits for a model, and no request is being built."""
+        pending = [turn.entry for turn in list(self._turns.values()) if turn.entry.usable and not turn.entry.ended]
+        return any(entry.takers for entry in pending) and all(entry.sent or entry.takers for entry in pending)
 
     def _advance(self) -> bool:
         """Start what the guesses so far allow. Returns whether that sent a model request, which is guessed at next."""

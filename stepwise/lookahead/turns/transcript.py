@@ -7,7 +7,7 @@ A value has *sources*, which say where it stood and never what it was:
     in an earlier call       the tool, and the argument's name
     in the instructions      the offset in the system prompt or in the tools' schemas
 
-A source is a hash. It yields a value only from a conversation that holds that value.
+A source holds only hashes. It yields a value only from a conversation that holds that value.
 """
 
 from __future__ import annotations
@@ -77,14 +77,22 @@ class Constant(NamedTuple):
     is_text: bool
 
 
+class Spot(NamedTuple):
+    """The source of a value that stands in a message."""
+
+    sort: int  # see `Said.sort`
+    field: int  # the hash of where in the message
+
+
 class Together(NamedTuple):
     """The source of all of a call's arguments, where they are fields of one JSON object."""
 
+    sort: int
     fields: tuple[int, ...]
 
 
-Source = int | Constant | Together
-Mentions = dict[int, list[Mention]]  # by source
+Source = Spot | Constant | Together
+Mentions = dict[int, list[Mention]]  # by `Spot.field`
 Parsed = dict[Hashable, Mentions]  # by message. One run keeps it, so that each message is searched once
 
 
@@ -95,6 +103,10 @@ class Said(NamedTuple):
     text: str
     tool: str  # whose result it is
     calls: tuple[ToolCall, ...]
+
+    @property
+    def sort(self) -> int:
+        return hash((self.role, self.tool, bool(self.calls)))
 
     @property
     def is_prose(self) -> bool:
@@ -130,20 +142,16 @@ class Transcript:
         self.calls = [call for said in self.said for call in said.calls]
         self.recent = [call for said in self.said[self.turn :] for call in said.calls]
 
-    @cached_property
-    def mentions(self) -> list[Mentions]:
-        """Those of each message in `said`."""
-        parsed = self._parsed
-        return [parsed[said] if said in parsed else parsed.setdefault(said, _mentions(said)) for said in self.said]
+    def _mentions_in(self, said: Said) -> Mentions:
+        found = self._parsed.get(said)
+        return self._parsed.setdefault(said, _mentions(said)) if found is None else found
 
     @cached_property
-    def places(self) -> dict[int, list[int]]:
-        """For each source, the messages that have it, the latest first."""
-        places: dict[int, list[int]] = {}
+    def _by_sort(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
         for index in reversed(range(len(self.said))):
-            for source in self.mentions[index]:
-                places.setdefault(source, []).append(index)
-        return places
+            found.setdefault(self.said[index].sort, []).append(index)
+        return found
 
     @cached_property
     def asked(self) -> tuple[str, str]:
@@ -175,9 +183,9 @@ class Transcript:
 
     def sources_of(self, value: Value) -> list[Source]:
         found = (
-            source
-            for mentions in self.mentions
-            for source, listed in mentions.items()
+            Spot(said.sort, field)
+            for said in self.said
+            for field, listed in self._mentions_in(said).items()
             if any(mention.value == value for mention in listed)
         )
         sources: list[Source] = [*dict.fromkeys(found)]
@@ -190,29 +198,27 @@ class Transcript:
     def together(self, values: tuple[Value, ...]) -> list[Source]:
         """The sources that have all of these values in one record."""
         found: dict[Source, None] = {}
-        for mentions in self.mentions:
+        for said in self.said:
             fields = {
                 (mention.record, mention.value): source
-                for source, listed in mentions.items()
+                for source, listed in self._mentions_in(said).items()
                 for mention in listed
                 if mention.record and mention.value in values
             }
             for record in dict.fromkeys(record for record, _ in fields):
                 if all((record, value) in fields for value in values):
-                    found[Together(tuple(fields[record, value] for value in values))] = None
+                    found[Together(said.sort, tuple(fields[record, value] for value in values))] = None
         return [*found]
 
-    def at(self, source: int | Together, index: int) -> list[Mention]:
-        """The values that one message has at a source. Those of `Together` are tuples."""
-        mentions = self.mentions[index]
-        if not isinstance(source, Together):
-            return mentions[source]
-        columns = [{one.record: one for one in mentions.get(field, ())} for field in source.fields]
-        return [
-            Mention((tuple, tuple(column[record].value for column in columns)), first.labels)
-            for record, first in columns[0].items()
-            if all(record in column for column in columns)
-        ]
+    def at(self, source: Spot | Together) -> Iterator[tuple[int, list[Mention]]]:
+        """The messages that have a source, the latest first, with their values there. Only its sort is searched."""
+        for index in self._by_sort.get(source.sort, ()):
+            mentions = self._mentions_in(self.said[index])
+            if isinstance(source, Spot):
+                if source.field in mentions:
+                    yield index, mentions[source.field]
+            elif source.fields[0] in mentions:
+                yield index, _records(mentions, source.fields)
 
     def constant(self, source: Constant) -> Value | None:
         text = self._instructions[source.start : source.start + source.length]
@@ -220,6 +226,16 @@ class Transcript:
             if hash(value := _value(text if source.is_text else json.loads(text))) == source.check:
                 return value
         return None
+
+
+def _records(mentions: Mentions, fields: tuple[int, ...]) -> list[Mention]:
+    """For each record that has all of these fields, a tuple of its values there."""
+    columns = [{one.record: one for one in mentions.get(field, ())} for field in fields]
+    return [
+        Mention((tuple, tuple(column[record].value for column in columns)), first.labels)
+        for record, first in columns[0].items()
+        if all(record in column for column in columns)
+    ]
 
 
 def _text_of(message: Any) -> str:
