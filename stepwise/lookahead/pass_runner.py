@@ -127,7 +127,8 @@ class PassRunner:
         if not self.run.root.running or self.planner.follower:
             return False  # the next superstep will ask again, or the run's leaving its plan
         cause = self._cause
-        if cause is None and self.predictions and self.predictions[0].moves == self.tracker.position:
+        current = self.predictions and self.predictions[0].moves == self.tracker.position
+        if cause is None and current and not self.simulators[0].skipping:
             self._launch(self.predictions[0])
         else:
             self._predict(cause or self.run.root)
@@ -148,7 +149,8 @@ class PassRunner:
         for simulator in self.simulators:
             found.append(simulator.predict(self.budget.deadline(), self._launch))
             self.dependencies.note(found[-1], cause)
-            self._launch(found[-1])
+            if not simulator.skipping:  # else it is an old prediction, whose calls the real run may have sent since
+                self._launch(found[-1])
             self.predictions = [*found, *self.predictions[len(found) :]]
             if not (self.tracker.learning and found[0].doubtful) or (found[0].complete and self.settings.mode == "on"):
                 break

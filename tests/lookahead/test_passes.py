@@ -10,8 +10,8 @@ from langgraph.graph.message import add_messages
 
 from stepwise.lookahead.simulate import memo
 from stepwise.lookahead.simulate.evaluator import RunEvaluator
-from tests.support.harness import GUESSING, compare
-from tests.support.steps import SEARCHES, State, ask, llm, row, say, search_url
+from tests.support.harness import GUESSING, compare, two_ways
+from tests.support.steps import SEARCHES, State, ask, chat, llm, row, say, search_url
 
 
 @pytest.fixture
@@ -49,6 +49,18 @@ def test_a_step_that_still_waits_is_not_evaluated_again_at_each_answer(evaluatio
 def test_a_call_goes_early_when_its_answer_comes_after_skipped_passes():
     graph = row(say("a"), say("b", "a"), say("c", "b"), say("d", "c"), say("e", "c"))
     compare("invoke", graph, together="d e", unhurried=True)
+
+
+other = chat(model="other")
+
+
+def ask_another_model(state):
+    return {"b": other.invoke(f"b {state['question']}").content + state["a"]}
+
+
+@two_ways
+def test_a_skipped_pass_does_not_repeat_a_call_that_was_held_back_until_the_run_sent_it(same):
+    same(row(say("a"), ask_another_model, say("c", "b")), linger="a b", apart="a b")
 
 
 def test_a_call_goes_early_once_the_message_that_it_uses_has_come():
