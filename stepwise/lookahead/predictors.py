@@ -48,9 +48,8 @@ class Predictors:
         self._most_calls: dict[str, int] = {}  # by step
         self._seat = GOVERNOR.enter(self.record.costs)
         self._shed = self._woke_late = self.short_of_cpu = False
-        self._put_off = (
-            False  # by a surge of runs, or an unlisted call in flight. It tries again at each superstep and each call
-        )
+        # A surge of runs, or an unlisted call in flight, puts off waking the scout until the next superstep or call.
+        self._put_off = False
         wanted = settings.call_ahead or settings.merge or settings.early_steps or settings.early_tools
         self._may_wake = settings.mode != "off" and wanted
         self._absent: Message | None = None  # why the run has no predictor

@@ -66,15 +66,9 @@ class Annotations:
         if step.traces_briefly:
             return
         request.adapter.annotate(span, value, self._outliner)
-        unseen = (
-            request.deferred and request.position is not None
-        )  # its reply is unread; the retriever's span shows a repeat
-        if (
-            request.kind != "model"
-            and span.status == "ok"
-            and not unseen
-            and (asked := request.likeness or request.key)
-        ):
+        if request.deferred and request.position is not None:
+            return  # a retriever's request, whose reply we have not read. The retriever's own span shows a repeat
+        if request.kind != "model" and span.status == "ok" and (asked := request.likeness or request.key):
             first = self._reads.setdefault((asked, hash(sketch(value, _gist))), span.id)
             span.repeats = None if first == span.id else first
 

@@ -61,7 +61,7 @@ class Lookahead(Protocol):
 
     @property
     def short_of_cpu(self) -> bool:
-        """Whether the process was short of CPU, so that the run has none now and will get none."""
+        """Whether the process was short of CPU, so that the run has no predictor and will get none."""
 
     @property
     def busy(self) -> bool:
