@@ -17,7 +17,14 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from stepwise.libraries.messages import pending_message
 from stepwise.lookahead.simulate.evaluator import RunEvaluator
 from stepwise.lookahead.simulate.primitives import runtime_of
-from stepwise.run.compat import MODEL_STEPS, TOOL_NODE_IS_KNOWN, ToolCallRequest, ToolRuntime, tool_node_options
+from stepwise.run.compat import (
+    AGENT_MODULE,
+    MODEL_STEPS,
+    TOOL_NODE_IS_KNOWN,
+    ToolCallRequest,
+    ToolRuntime,
+    tool_node_options,
+)
 from stepwise.scout import attributes, calling, objects
 from stepwise.scout.values import Awaitable, Builtin, Needs, Unknown
 
@@ -51,7 +58,7 @@ def _variables(function: Any) -> dict[str, Any]:
 
 
 def _is_langchains(function: Any) -> bool:
-    return type(function) is FunctionType and function.__globals__.get("__name__") == "langchain.agents.factory"
+    return type(function) is FunctionType and function.__globals__.get("__name__") == AGENT_MODULE
 
 
 def _hooks_in(chain: Any, seen: set[int]) -> Iterator[tuple[str, MethodType]]:

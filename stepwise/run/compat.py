@@ -71,7 +71,8 @@ ADD_MESSAGES = (
     "langgraph.graph.message.add_messages",
     "langgraph.graph.message._add_messages_wrapper.<locals>._add_messages",
 )
-AGENT_FACTORIES = ("langchain.agents.factory.create_agent", "langgraph.prebuilt.chat_agent_executor.create_react_agent")
+AGENT_MODULE = "langchain.agents.factory"
+AGENT_FACTORIES = (f"{AGENT_MODULE}.create_agent", "langgraph.prebuilt.chat_agent_executor.create_react_agent")
 CALL_TASK = "langgraph.func._TaskFunction.__call__"
 DEFAULT_LIMIT_CLASS = "langgraph._internal._config._DefaultRecursionLimit"
 PREGEL = "langgraph.pregel.main.Pregel"
