@@ -14,6 +14,7 @@ from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 
 import stepwise
+from stepwise.lookahead.record import GraphRecord
 from tests.support.harness import asynchronous, two_ways
 from tests.support.server import URL
 from tests.support.steps import look, row, say, search_url
@@ -145,13 +146,21 @@ def test_an_unredirected_header_is_sent_early_too(same):
 
 @pytest.fixture
 def feed():
-    """A reply of two lines, whose second comes only once the reader has seen the first."""
+    """A reply of two lines, whose second comes only once the reader has seen the first.
+
+    `/feed/moved` redirects to one that states its length.
+    """
     seen = threading.Event()
 
     class Feed(BaseHTTPRequestHandler):
         def do_GET(self):
+            if self.path == "/feed/moved":
+                self.wfile.write(b"HTTP/1.0 302 Found\r\nlocation: /sized\r\ncontent-length: 0\r\n\r\n")
+                return
             self.send_response_only(200)
             self.send_header("content-type", "application/json")
+            if self.path == "/sized":
+                self.send_header("content-length", str(len("first\nin time\n")))
             self.end_headers()
             self.wfile.write(b"first\n")
             self.wfile.write(b"in time\n" if seen.wait(3) else b"too late\n")
@@ -163,7 +172,7 @@ def feed():
 
 
 def httpx_lines(url):
-    with httpx.stream("GET", url) as reply:
+    with httpx.stream("GET", url, follow_redirects=True) as reply:
         yield from reply.iter_lines()
 
 
@@ -184,4 +193,18 @@ def test_a_known_read_that_the_code_streams_is_not_buffered(feed, lines):
             return [seen.set() or Document(line.strip()) for line in lines(url)]
 
     graph = stepwise.wrap(row(lambda state: {"a": Following().invoke("")}).compile())
+    assert graph.invoke({})["a"][-1].page_content == "in time"
+
+
+def test_a_streamed_read_is_not_buffered_where_its_redirect_woke_the_scout(feed):
+    url, seen = feed
+
+    class Following(BaseRetriever):
+        def _get_relevant_documents(self, query, *, run_manager):
+            return [seen.set() or Document(line) for line in httpx_lines(f"{url}/moved")]
+
+    graph = stepwise.wrap(row(lambda state: {"a": Following().invoke("")}).compile())
+    graph.channels.record = record = GraphRecord()
+    record.fruitless = 2
+    record.calls.update(dict.fromkeys(graph.nodes, 0))
     assert graph.invoke({})["a"][-1].page_content == "in time"

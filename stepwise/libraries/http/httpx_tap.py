@@ -170,8 +170,8 @@ def _written(transport: Any, request: Any) -> Any:
 
 
 def _may_be_a_read(here: CallContext) -> bool:
-    """Whether a request here may have its reply buffered. Any other is only measured."""
-    return not (here.within or here.traces_briefly or (here.retrieval and not here.wants_keys))
+    """Whether a request here may have its reply buffered, if need be by a scout that wakes during its redirects."""
+    return not (here.within or here.traces_briefly)
 
 
 async def _send(io: BlockingIO, here: CallContext, send: Callable[[], Any], client: Any, args: Any, kwargs: Any) -> Any:
