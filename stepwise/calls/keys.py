@@ -89,7 +89,7 @@ def shortened(content: Any, depth: int = 4) -> Any:
 _data_keys: dict[bytes, bytes] = {}  # equal data may marshal in several ways. Any thread uses it with no lock
 
 
-def recurring(data: Any) -> Any:
+def quick_digest(data: Any) -> Any:
     """A digest in the place of JSON-like data that many requests hold, for a key that stays in this process.
 
     An agent sends its tools' schemas and its history on every turn. `marshal` tells that they are unchanged many times

@@ -150,9 +150,9 @@ class Lookup:
         spans.end(self.here, self.request, span, value, error)
 
 
-def untabled(here: CallContext, request: CallSpec) -> spans.traced | None:
+def timer_for(here: CallContext, request: CallSpec) -> spans.traced | None:
     """What times a call that the table has no part in, or None if the call needs a `Lookup`."""
-    if request.deferred:
+    if request.lazy_key:
         entry = here.step.unlisted(request)
         return spans.traced(here, request, entry) if entry else None
     return spans.traced(here, request) if request.key is None else None

@@ -48,7 +48,7 @@ class CallAdapter:
 
     beneath_taps = False  # it is a bare HTTP request, so no tap above that needs a key to take its answer
 
-    # Identifying it, for a spec that is `deferred`
+    # Identifying it, for a spec that is `lazy_key`
 
     def real_key(self, tenant: str | None) -> bytes | None:
         """The key of a call that the real run is making, or None if it can have none."""
@@ -165,7 +165,7 @@ class CallSpec:
     cached_as: Literal["retrieval", "embedding"] | None = None  # its kind in the cache across runs
 
     # Settled later
-    deferred: bool = False  # its run has no predictor, so `key` and `destinations` are left out until one wakes
+    lazy_key: bool = False  # its run has no predictor, so `key` and `destinations` are left out until one wakes
     shared: bool = False  # equal requests may share one answer. The real run clears it where they may not
     is_async: bool = False  # for a real call, set when it is looked up
     whole: bool | None = None  # whether the code reads an HTTP reply whole, and not in parts. The scout may find out

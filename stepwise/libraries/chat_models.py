@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from stepwise.calls.context import CallContext
 from stepwise.calls.destinations import Destination
 from stepwise.calls.effects import acts
-from stepwise.calls.keys import REDUCERS, Unkeyable, key_of, recurring, shortened
+from stepwise.calls.keys import REDUCERS, Unkeyable, key_of, quick_digest, shortened
 from stepwise.calls.spec import CallAdapter, CallSpec
 from stepwise.libraries import clients, copies, patching
 from stepwise.libraries.tool_calls import ToolCallPreview, joined
@@ -70,7 +70,7 @@ def _as_sent(message: Any) -> Any:
         if type(text) is str and fields["name"] is None and not versioned:
             return f"{cls.__name__} {fields['type']} {shortened(text)!r}"
     rest, *others = _message(message)
-    return cls.__module__, cls.__qualname__, shortened(rest.pop("content", None)), recurring([rest, *others])
+    return cls.__module__, cls.__qualname__, shortened(rest.pop("content", None)), quick_digest([rest, *others])
 
 
 class ChatCall(CallAdapter):
@@ -98,7 +98,7 @@ class ChatCall(CallAdapter):
         """Raises `Unkeyable`."""
         settings, messages = self._digests.settings_of(self.model), [*map(_as_sent, self.messages)]
         tools = self.options.get("tools")
-        options = self.options | {"tools": recurring(tools)} if type(tools) is list else self.options
+        options = self.options | {"tools": quick_digest(tools)} if type(tools) is list else self.options
         return key_of(settings, messages, self.stop, options, self.streamed, tenant)
 
     def real_key(self, tenant: str | None) -> bytes | None:
@@ -188,7 +188,7 @@ def _describe(
     if acting:
         return patching.Handling(call.spec(destinations=destinations), writes=True, repeatable=False)
     key = call.real_key(here.scope.tenant) if wanted else None
-    return patching.Handling(call.spec(key=key, destinations=destinations, deferred=not wanted), repeatable=True)
+    return patching.Handling(call.spec(key=key, destinations=destinations, lazy_key=not wanted), repeatable=True)
 
 
 class _Tokens:

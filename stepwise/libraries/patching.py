@@ -130,7 +130,7 @@ def _function(original: Any, describe: Describer) -> Any:
         send = _sender(SYNC, here, handling.request, functools.partial(original, *args, **kwargs))
         if handling.only_metered:
             return send()
-        if not (timed := calls_lookup.untabled(here, handling.request)):
+        if not (timed := calls_lookup.timer_for(here, handling.request)):
             return calls_lookup.ask(here, handling.request, send)
         with _effects(here, handling), timed as results:
             results.append(send())
@@ -147,7 +147,7 @@ def _coroutine(original: Any, describe: Describer) -> Any:
         send = _sender(ASYNC, here, handling.request, functools.partial(original, *args, **kwargs))
         if handling.only_metered:
             return await send()
-        if not (timed := calls_lookup.untabled(here, handling.request)):
+        if not (timed := calls_lookup.timer_for(here, handling.request)):
             return await calls_lookup.ask_async(here, handling.request, send)
         with _effects(here, handling), timed as results:
             results.append(await send())
@@ -195,7 +195,7 @@ class _TracedStream:
 
 
 def _open_stream(io: BlockingIO, here: CallContext, handling: Handling, send: Callable[[], Any]) -> Any:
-    if handling.request.deferred or handling.request.key is not None:
+    if handling.request.lazy_key or handling.request.key is not None:
         return calls_lookup.Lookup(io, here, handling.request, send)
     return _TracedStream(io, here, handling, send)
 

@@ -213,7 +213,7 @@ def _describe(
     if acts(kwargs):
         return patching.Handling(call.spec(destinations=destinations), writes=True, repeatable=False)
     return patching.Handling(
-        call.spec(key=key, destinations=destinations, deferred=keyable and not wanted), repeatable=True
+        call.spec(key=key, destinations=destinations, lazy_key=keyable and not wanted), repeatable=True
     )
 
 

@@ -131,10 +131,10 @@ class Predictors:
         self._scout = _scheduler_for(self.run)(self.run, self.record, self._calls, self.launcher)
         self._hear_the_scout()
 
-    def _is_news(self, step: Step, request: CallSpec, position: int) -> bool:
-        """Whether a resting scout should wake: the step makes more calls than ever, or a read that could be merged."""
+    def _should_wake(self, step: Step, request: CallSpec, position: int) -> bool:
+        """Note a call, and say if it is one more than its step has ever made, or a read that could be merged."""
         if request.invalidated_by:
-            could_share = request.deferred and (request.kind == "retrieval" or request.position is not None)
+            could_share = request.lazy_key and (request.kind == "retrieval" or request.position is not None)
             read = request.likeness or request.key
             if read is not None and read in self._reads and (request.shared or (could_share and step.settings.merge)):
                 return True
@@ -186,7 +186,7 @@ class Predictors:
     def unlisted(self, step: Step, request: CallSpec) -> Entry | None:
         if self._others or not self.run.lookahead_is_optional:
             return None
-        if self._put_off or (self._may_wake and self._is_news(step, request, _calls_of(step) + 1)):
+        if self._put_off or (self._may_wake and self._should_wake(step, request, _calls_of(step) + 1)):
             self._wake()
         with self.run.table.lock:
             if self._scout is not None and self._scout.awake:
@@ -197,7 +197,7 @@ class Predictors:
         return entry
 
     def expect(self, call: ActualCall) -> Expectation:
-        if call.request.deferred and self.active:  # another thread woke the scout after this call's tap had asked
+        if call.request.lazy_key and self.active:  # another thread woke the scout after this call's tap had asked
             self.run.guarded(partial(call.identify, unsent=True))
         expected = self._scout.expect(call) if self._scout else _NOTHING_KNOWN
         for other in self._others:
@@ -219,7 +219,7 @@ class Predictors:
         self._scout.took(call)
 
     def call_began(self, call: ActualCall, context: CallContext) -> Pause | None:
-        if self._put_off or (self._may_wake and self._is_news(call.step, call.request, _calls_of(call.step))):
+        if self._put_off or (self._may_wake and self._should_wake(call.step, call.request, _calls_of(call.step))):
             self._wake(call)
         pause = self._scout.call_began(call, context) if self._scout else None
         if self._others:

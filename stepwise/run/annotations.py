@@ -66,7 +66,7 @@ class Annotations:
         if step.traces_briefly:
             return
         request.adapter.annotate(span, value, self._outliner)
-        if request.deferred and request.position is not None:
+        if request.lazy_key and request.position is not None:
             return  # a retriever's request, whose reply we have not read. The retriever's own span shows a repeat
         if request.kind != "model" and span.status == "ok" and (asked := request.likeness or request.key):
             first = self._reads.setdefault((asked, hash(sketch(value, _gist))), span.id)

@@ -73,7 +73,7 @@ class Lookahead(Protocol):
         """What to run in place of a step's own runnable if the step may have run early, or else None."""
 
     def unlisted(self, step: Step, request: CallSpec) -> Entry | None:
-        """An entry outside the table for a deferred call, unless a predictor is awake or wakes for it."""
+        """An entry outside the table for a `lazy_key` call, unless a predictor is awake or wakes for it."""
 
     def expect(self, call: ActualCall) -> Expectation:
         """Match a real call with a predicted one. The table's lock is held from here until `took` returns."""
@@ -257,14 +257,14 @@ class ActualCall:
         self.stack: list[tuple[str, int]] = []  # the user's lines that led to it, in a durable job
 
     def identify(self, *, unsent: bool) -> None:
-        """Work out what a deferred call left out, for a predictor that has just woken.
+        """Work out what a call with a `lazy_key` left out, for a predictor that has just woken.
 
         The key only tells it that the call was made: nobody can take this answer. A destination lets other calls go
         early, so it counts only while the call is `unsent`. After that its client may have been changed.
         """
         request = self.request
-        if request.deferred:
-            request.deferred, request.key = False, request.adapter.real_key(self.step.scope.tenant)
+        if request.lazy_key:
+            request.lazy_key, request.key = False, request.adapter.real_key(self.step.scope.tenant)
             if unsent and (destinations := request.adapter.destinations()):
                 request.destinations = destinations
                 self.step.note_used(request, destinations, self.scope)

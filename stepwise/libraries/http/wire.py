@@ -20,7 +20,7 @@ from stepwise.calls import spans
 from stepwise.calls.context import CallContext, Retrieval, writing
 from stepwise.calls.destinations import SECRET_NAME, Destination, identifying, is_trace_header, text
 from stepwise.calls.keys import key_of
-from stepwise.calls.lookup import Lookup, untabled
+from stepwise.calls.lookup import Lookup, timer_for
 from stepwise.calls.spec import CallAdapter, CallSpec, Effect
 from stepwise.libraries import clients
 from stepwise.libraries.http import reads
@@ -65,12 +65,12 @@ class HttpRead(CallAdapter):
         key: bytes | None,
         retrieval: Retrieval | None,
         *,
-        deferred: bool = False,
+        lazy_key: bool = False,
         **known: Any,
     ) -> CallSpec:
         """With `retrieval`, it may share the answer of the same read in an equal call of that retriever."""
         wire = self.wire
-        likeness = hash((wire.method, wire.url, wire.body, frozenset(self.headers))) if key or deferred else None
+        likeness = hash((wire.method, wire.url, wire.body, frozenset(self.headers))) if key or lazy_key else None
         position = (retrieval.identity, retrieval.count(likeness)) if likeness is not None and retrieval else None
         return CallSpec(
             "http",
@@ -80,13 +80,13 @@ class HttpRead(CallAdapter):
             likeness=likeness,
             declared=read is reads.KnownRead.DECLARED,
             host=host_of(wire.url),
-            destinations=None if deferred else self.destinations(),
+            destinations=None if lazy_key else self.destinations(),
             invalidated_by=Effect.WORLD,
             resources=(server_of(wire.url),),
             position=position,
             cached_as="retrieval" if key and position and not position[1] else None,
-            deferred=deferred,
-            shared=position is not None and not deferred,
+            lazy_key=lazy_key,
+            shared=position is not None and not lazy_key,
             **known,
         )
 
@@ -235,11 +235,11 @@ async def _read(
     if here.traces_briefly:
         request = CallSpec("http", request_name(wire.method, wire.url), host=host_of(wire.url))
     else:
-        deferred, whole = call.keyable and not here.wants_keys, None if wire.streamed is None else not wire.streamed
-        key = None if deferred else call.key(here.scope.tenant)
-        request = call.spec(known, key, retrieval, deferred=deferred, whole=whole)
-    compared = request.deferred and not retrieval  # an audit compares its reply with others', so that is buffered
-    if not compared and (timed := untabled(here, request)):
+        lazy_key, whole = call.keyable and not here.wants_keys, None if wire.streamed is None else not wire.streamed
+        key = None if lazy_key else call.key(here.scope.tenant)
+        request = call.spec(known, key, retrieval, lazy_key=lazy_key, whole=whole)
+    compared = request.lazy_key and not retrieval  # an audit compares its reply with others', so that is buffered
+    if not compared and (timed := timer_for(here, request)):
         with timed as results:
             results.append(await attempt(io, client, wire, send))
         return results[0]
