@@ -103,7 +103,7 @@ class StepView(Protocol):
         """Annotate the span of a call that has ended."""
 
     def unlisted(self, request: CallSpec) -> Entry | None:
-        """An entry outside the table for a `lazy_key` call. None if a predictor is awake, or has woken for this call."""
+        """An entry outside the table for a `lazy_key` call. None if a predictor is awake, or wakes for it."""
 
     def arrive(self, request: CallSpec, span: Span, here: CallContext, earlier: Arrival | None) -> Arrival:
         """Count the effects that came before this call, and take its entry. `earlier` is its last try, if any."""
