@@ -38,8 +38,9 @@ def test_new_words_do_not_grow_the_weights_past_their_limit(monkeypatch):
     assert 0 < len(guesser._next_tool) <= 50
 
 
-def test_unlikely_requests_leave_room_for_a_nearly_certain_one():
-    allowance, debt = budget.Allowance(0.1, 0.1 * budget.REQUEST_DEBT, budget.REQUEST_BARS), 0.0
+def test_even_bets_that_all_fail_leave_room_for_a_nearly_certain_one():
+    share = 0.25 * budget.REQUEST_SHARE  # by default
+    allowance, debt = budget.Allowance(share, share * budget.REQUEST_DEBT, budget.REQUEST_BARS), 0.0
     for _ in range(100):
-        debt = allowance.debt(debt, wasted=allowance.bar(debt) <= 0.55, needed=1)
+        debt = allowance.debt(debt, wasted=allowance.bar(debt) <= 0.5, needed=1)
         assert allowance.bar(debt) < 0.98

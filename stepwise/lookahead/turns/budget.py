@@ -15,9 +15,9 @@ from stepwise.lookahead.guess_budget import tokens_of
 from stepwise.lookahead.turns.agents import Agent
 from stepwise.settings.options import Settings
 
-REQUEST_SHARE = 0.42  # of `waste_share`. Each of these requests holds a whole conversation
+REQUEST_SHARE = 0.44  # of `waste_share`. Each of these requests holds a whole conversation
 # The most debt, in needed calls that it takes to repay.
-READ_DEBT, REQUEST_DEBT = 22, 52
+READ_DEBT, REQUEST_DEBT = 22, 44
 # The least chance that a guess must have with no debt, and at the limit. The second is high, so that only
 # a nearly certain guess can reach the limit, where even such a guess would be refused.
 READ_BARS, REQUEST_BARS = (0.08, 0.6), (0.18, 1.15)
