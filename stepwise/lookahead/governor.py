@@ -26,6 +26,7 @@ WINDOW_S = 0.2
 TRIAL_RUNS = 8  # with room to spare, a graph keeps its look-ahead this long whatever it saves, so as to learn
 OWN_SHARE = 0.75  # of our CPU, which is spent while the run waits for answers and so does not delay that run
 NEGLIGIBLE_S = 0.025  # on an idle process, this much CPU in a run is not worth saving
+YIELD_TO_RUN_S, YIELD_TO_PASS_S = 0.003, 0.025
 BUSY = 0.5  # the load at which no CPU is negligible
 
 
@@ -62,6 +63,7 @@ class Governor:
         self._lock = threading.RLock()  # the collector may end an abandoned run while this is held
         self.runs = self._unknown = 0  # in progress, and those of them whose demand is not known
         self._demand = 0.0  # of the others
+        self.passes: set[object] = set()  # the scout's that are under way. It needs no lock
         self._peak = 0, 0.0  # the most runs in progress of late, and when there last were so many
         self._arrivals: deque[tuple[float, float]] = deque(maxlen=SURGE_RUNS)  # when each came, and its plain CPU time
         self._share_s = 0.0  # the CPU time of a run that has had an equal share since the process began
@@ -107,6 +109,10 @@ class Governor:
                 return self._demand
             self._advance()
             return self._demand + self._use * self._unknown / self.runs
+
+    def give_way(self) -> None:
+        """Called every few milliseconds by work that no run waits for, to leave the GIL to runs and their passes."""
+        time.sleep(YIELD_TO_PASS_S if self.passes else YIELD_TO_RUN_S if self.runs else 0)
 
     def saturated(self) -> bool:
         return self.runs > 1 and self.load() >= SATURATED

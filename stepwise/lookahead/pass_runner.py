@@ -13,6 +13,7 @@ from typing import Any
 
 from stepwise.calls.table import Entry
 from stepwise.lookahead.dependencies import Dependencies
+from stepwise.lookahead.governor import GOVERNOR
 from stepwise.lookahead.launcher import Launcher
 from stepwise.lookahead.plans.planner import Planner
 from stepwise.lookahead.record import GraphRecord
@@ -107,6 +108,7 @@ class PassRunner:
     def _timed(self, work: Callable[[], bool]) -> bool:
         """Do a pass, with `_lock` held. Its CPU time is counted however it ends, and a fault in it stops the scout."""
         began, position, collections = time.thread_time(), self.tracker.position, full_collections()
+        GOVERNOR.passes.add(self)
         try:
             return self.awake and work()
         except Overtaken:
@@ -117,6 +119,7 @@ class PassRunner:
                 self.run.fault(error)
             self._request_pass(self._cause)
         finally:
+            GOVERNOR.passes.discard(self)
             self.budget.charge(time.thread_time() - began, collected=collections != full_collections())
             if self.awake and (reason := self.budget.reason_to_stop()):
                 self.stop()

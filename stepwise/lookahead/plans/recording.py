@@ -14,10 +14,11 @@ import ast
 import copy
 from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from stepwise.calls.spec import CallSpec, Effect
+from stepwise.lookahead.governor import GOVERNOR
 from stepwise.lookahead.plans.formulas import (
     CallRecipe,
     CodeFragment,
@@ -99,6 +100,9 @@ class RecordingEvaluator(RunEvaluator):
         self._surroundings: dict[Hashable, tuple[Surroundings, Any]] = {}  # each with the context that it is of
         self._identity_tests = 0  # of unknown values, which formulas cannot repeat on their copies
         self._parts: list[_CallingPart] = []
+
+    def pause(self) -> None:
+        GOVERNOR.give_way()
 
     def aside(self) -> Evaluator:
         raise Unplannable  # it has a heap of its own
@@ -209,7 +213,7 @@ class RecordingEvaluator(RunEvaluator):
         evaluate()
         if not (fragment := self._fragment(frame, node, variables, before)):
             return None
-        names = [part for part in ast.walk(node) if type(part) is ast.Name]
+        names = _syntax_of(node).names
         plain = isinstance(node, ast.Assign) and all(type(target) is ast.Name for target in node.targets)
         rebound = set() if plain else {name.id for name in names if type(name.ctx) is ast.Store}
         for name in {name.id for name in names} & self.heap.read(frame.variables, MISSING).keys():
@@ -244,7 +248,7 @@ class RecordingEvaluator(RunEvaluator):
     def _variables(self, frame: Frame, node: ast.AST) -> dict[str, Template]:
         """The local and enclosed variables that some code names, as they are before it runs."""
         variables = {}
-        for name in {part.id for part in ast.walk(node) if type(part) is ast.Name}:
+        for name in {part.id for part in _syntax_of(node).names}:
             if frame.is_local(name):
                 try:
                     variables[name] = self.templates.of(frame.load(name))
@@ -253,8 +257,7 @@ class RecordingEvaluator(RunEvaluator):
         return variables
 
     def _inside(self, node: ast.AST, before: _Mark) -> list[_CallingPart]:
-        parts = self._parts[before.parts :]
-        return [part for part in parts if part.node in inside] if parts and (inside := set(ast.walk(node))) else []
+        return [part for part in self._parts[before.parts :] if part.node in _syntax_of(node).nodes]
 
     def _calls_of_its_own(self, node: ast.AST, before: _Mark) -> int:
         """How many calls the code made, if not all were made by its parts."""
@@ -267,7 +270,7 @@ class RecordingEvaluator(RunEvaluator):
         calls = {part.node: part.result for part in parts}
         if self._calls_of_its_own(node, before) or len(calls) < len(parts):
             return None
-        if before.aliasing != self._aliasing() or any(isinstance(part, _TIED) for part in ast.walk(node)):
+        if before.aliasing != self._aliasing() or _syntax_of(node).is_tied:
             return None
         fragment = CodeFragment(node, self._place(), frame.namespace, frame.file, frame.owner, variables, calls)
         hold = self.position.hold
@@ -297,6 +300,19 @@ class _Mark(NamedTuple):
     aliasing: int
 
 
+class _Syntax(NamedTuple):
+    nodes: frozenset[ast.AST]
+    names: list[ast.Name]
+    is_tied: bool  # to its function; see `_TIED`
+
+
+@lru_cache(maxsize=4096)
+def _syntax_of(code: ast.AST) -> _Syntax:
+    """What a piece of code holds. A loop's body is asked about again and again."""
+    nodes = frozenset(ast.walk(code))
+    return _Syntax(nodes, [n for n in nodes if type(n) is ast.Name], any(isinstance(n, _TIED) for n in nodes))
+
+
 def _variable(statement: CodeFragment, name: str, values: PlanValues) -> Any:
     return values.of(statement).get(name, Unknown(plain=False))
 
@@ -306,6 +322,7 @@ def _tests_identity(node: ast.expr) -> bool:
     return any(isinstance(test, ast.Is | ast.IsNot) and type(other) is not ast.Constant for test, other in pairs)
 
 
+@lru_cache(maxsize=4096)
 def _leaves_its_loop(node: ast.AST) -> bool:
     if isinstance(node, ast.For | ast.While):
         return any(map(_leaves_its_loop, node.orelse))

@@ -39,7 +39,6 @@ from stepwise.trace.model import Span, Trace
 from stepwise.trace.rehearsals import Declarable, Rehearsal, RunShape, Variant
 
 CPU_S = 1.0
-YIELD_S = 0.005  # for about each millisecond of work
 DELAY_OF_EXIT_S = {"on": 0.15, "observe": 2.0}
 MAX_SPANS = 400
 LEAST_SLACK_MS = 20
@@ -115,7 +114,7 @@ class _Passes:
 
     def _give_way(self) -> None:
         """Leave most of the GIL to any run in progress, and give up if the process has waited a while to end."""
-        time.sleep(YIELD_S if GOVERNOR.runs else 0)
+        GOVERNOR.give_way()
         if not threading.main_thread().is_alive():
             self._give_up_at = self._give_up_at or time.monotonic() + DELAY_OF_EXIT_S[self._start.settings.mode]
             if time.monotonic() > self._give_up_at:
