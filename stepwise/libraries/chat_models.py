@@ -87,6 +87,12 @@ class ChatCall(CallAdapter):
         self.provider = PROVIDERS.get(listed or "")  # None for a class that is not listed
         self.host = listed and (clients.endpoint_of(model) or ("localhost:11434" if "Ollama" in listed else listed))
 
+    def with_arguments(self, model: Any, messages: Any, stop: Any, options: dict[str, Any]) -> ChatCall:
+        """The same call on copies of its arguments. It keeps what was worked out about the model's clients."""
+        twin = object.__new__(ChatCall)
+        vars(twin).update(vars(self), model=model, messages=messages, stop=stop, options=options)
+        return twin
+
     def spec(self, **known: Any) -> CallSpec:
         """`known` are the fields that depend on who is asking."""
         return CallSpec(

@@ -132,7 +132,7 @@ def _spec(r: Evaluator, call: ChatCall, *, is_async: bool) -> CallSpec:
         return call.spec(declined=declined, **known)
     # Private copies, so that what is sent is what was keyed, whatever the real run changes meanwhile.
     messages, stop, options = map(copies.of_request, (list(call.messages), call.stop, options))
-    own = ChatCall(copy.copy(call.model), messages, stop, options, streamed=call.streamed)
+    own = call.with_arguments(copy.copy(call.model), messages, stop, options)
     try:
         key = own.key(r.context.tenant)
     except Unkeyable as problem:

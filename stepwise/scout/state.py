@@ -22,6 +22,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from contextvars import Context
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from stepwise.calls.table import Entry
@@ -73,7 +74,7 @@ class StateRecord:
     __slots__: tuple[str, ...] = ()
 
     def __copy__(self) -> Self:
-        return type(self)(*[getattr(self, name) for name in self.__slots__])
+        return type(self)(*map(getattr, repeat(self), self.__slots__))
 
     def restore(self, saved: Self) -> None:
         """Take every field from a copy. It is done in place, since open `using` blocks refer to this record."""

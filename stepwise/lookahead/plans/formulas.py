@@ -56,8 +56,7 @@ class FormulaEvaluator(RunEvaluator):
     def begin(self, place: Place) -> None:
         """Get ready for another formula. The last one ended with nothing held, stored or in doubt."""
         self.heap, self.found, self.answer, self.rest = Heap(), StepAnalysis(), None, None
-        self.copies = {}
-        self.mode.restore(place.mode)
+        self.copies, self.mode = {}, place.mode.__copy__()
         self.location.site, self.location.frames, self.locals.package = place.site, [], place.package
         self.budget.fuel_limit = self.budget.fuel + MAX_FUEL
         self.context = self.values.context_at(place.surroundings, self)

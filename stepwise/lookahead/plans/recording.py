@@ -227,7 +227,8 @@ class RecordingEvaluator(RunEvaluator):
 
     def _place(self) -> Place:
         context, of = self.context, self.templates.of
-        key = id(context.config), id(context.retrieving), context.read_only, context.writing
+        parts = context.config and (*context.config, *map(id, context.config.values()))  # each runnable has a copy
+        key = parts or id(context.config), id(context.retrieving), context.read_only, context.writing
         if key not in self._surroundings:
             config = of(None) if context.config is None else self.templates.mapping(context.config)
             derived = self.templates.derivations.get(id(context.retrieving))
