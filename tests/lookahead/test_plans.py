@@ -70,6 +70,15 @@ def check_as_plain(builder, graph, way="invoke", given=None, config=None, call=N
     return seen
 
 
+def test_a_plan_is_soon_made_again_when_one_input_after_another_turns_out_to_vary(passes):
+    graph = stepwise.wrap(row(say("a"), say("b")).compile())
+    for text, item in ["11", "11", "21", "32"]:
+        watch(graph, "invoke", question(text) | {"c": item}, unhurried=True)
+    passes.clear()
+    assert watch(graph, "invoke", question("4") | {"c": "3"}, together="a b").traffic.meetings[0].met
+    assert not passes
+
+
 def test_twelve_steps_overlap_with_no_pass(way, passes):
     graph = planned(twelve_steps(), way)
     passes.clear()

@@ -26,6 +26,7 @@ from stepwise.runtime.threads import SCOUTS, NoThread
 MAX_ENTRY_POINTS = 16
 MAX_PLANS = 4  # at one entry point
 USES_TO_PAY = 4  # a plan that was followed this often was worth building
+PROMPT_ATTEMPTS = MAX_PLANS + 2  # an app's first runs show, one by one, which inputs vary and how the graph is called
 LONGEST_REST = 1024  # runs
 
 building: set[Future[None]] = set()
@@ -41,7 +42,7 @@ class EntryPoint:
         self.fault: Exception | None = None  # of ours, in that attempt. The next run reports it
         self._digests: dict[PlanInput, int] | None = None  # of the last run's inputs that found no plan
         self._compared = False
-        self._attempts = self._uses = 0
+        self._attempts = self._uses = self._refusals = 0
         self._next_attempt = record.runs
         self._claim = threading.Lock()
 
@@ -75,7 +76,9 @@ class EntryPoint:
         if not (self._compared and self.is_due(record) and self._claim.acquire(blocking=False)):
             return
         self._attempts, self._uses = 1 if self._uses >= USES_TO_PAY else self._attempts + 1, 0
-        self._next_attempt = record.runs + min(LONGEST_REST, 4 ** (self._attempts - 1))
+        self._refusals = self._refusals + 1 if self.refused else 0
+        setbacks = max(0, self._refusals - 1, self._attempts - PROMPT_ATTEMPTS)
+        self._next_attempt = record.runs + min(LONGEST_REST, 4**setbacks)
         self._claim.release()
 
         def work() -> None:
