@@ -89,7 +89,8 @@ class Evaluator(Branching):
         return MISSING
 
     def no_source(self, function: Any) -> Unknown:
-        return self.effect(reasons.NO_SOURCE.filled(function=f"{function.__module__}.{function.__qualname__}"))
+        name = ".".join(filter(None, (function.__module__, function.__qualname__)))  # `eval` gives it no module
+        return self.effect(reasons.NO_SOURCE.filled(function=name))
 
     def undeclared_get(self, url: Any) -> None:
         """Called at a GET that is no known read. Only `explain` wants its URL, which no trace may hold."""
