@@ -176,6 +176,7 @@ def test_explain_says_what_each_wrapper_of_the_model_and_the_tools_does():
         (lambda state: httpx.get(f"https://{state['question']}.invalid/orders"), None),
         (lambda state: httpx.get(f"{URL}/orders/{state['a']}"), None),
     ],
+    ids=["query", "path", "action", "host", "answer"],
 )
 def test_explain_gives_a_requests_own_pattern_or_none(get, pattern):
     graph = row(say("a"), lambda state: {"b": get(state)}, say("c")).compile()
