@@ -206,7 +206,7 @@ def active() -> CallContext | None:
 
 def avoid_blocking_loop(here: CallContext, io: BlockingIO) -> None:
     """Keep a sync call in an async step out of pools. While it waited, no other run on its loop would move."""
-    if not io.is_async and here.step.run.loop and blocks_a_loop(io):
+    if here.step.run.loop and blocks_a_loop(io):
         here.step.run.task.release_early(here.step.name, BLOCKS_A_LOOP)
 
 

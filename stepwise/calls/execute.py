@@ -73,8 +73,7 @@ class Execution:
             entry.stream.push(item)
         if self.preview and (preview := self.preview.feed(item)) is not None:
             entry.preview = preview
-            if pause := self.run.answered(entry):
-                await self.io.pause(pause)
+            await self._notify_predictors()
         return item
 
     async def end(self, value: Any, error: BaseException | None) -> None:
@@ -96,8 +95,8 @@ class Execution:
         try:
             if self.source is not None:
                 await self.io.close(self.source)
-            if (entry.usable or not entry.early) and (pause := self.run.answered(entry)):
-                await self.io.pause(pause)  # so that predictors see the answer before the real step changes anything
+            if entry.usable or not entry.early:
+                await self._notify_predictors()
         finally:
             entry.release()
 
@@ -131,6 +130,11 @@ class Execution:
                 entry.view = (request.adapter.view(seen),)
         except Exception:  # an answer that cannot be copied goes only to its first taker
             entry.shareable = False
+
+    async def _notify_predictors(self) -> None:
+        """Predictors see an answer before the real step does, so that they evaluate it before it changes anything."""
+        if pause := self.run.answered(self.entry):
+            await self.io.pause(pause)
 
 
 def _is_the_calls_own(error: BaseException, entry: Entry) -> bool:

@@ -128,15 +128,11 @@ def sketch(value: Any, other: Callable[[Any], Hashable], depth: int = 3) -> Hash
         return value  # type: ignore[no-any-return]
     if cls not in (list, tuple, dict) or len(value) > 32 or not depth:
         return other(value)
-    if cls is not dict:
-        if _SCALARS.issuperset(map(type, value)):
-            return tuple(value)
-        return tuple([item if type(item) in _SCALARS else sketch(item, other, depth - 1) for item in value])
-    names, values = tuple(value), tuple(value.values())
-    return (
-        names if _SCALARS.issuperset(map(type, names)) else sketch(names, other, depth),
-        values if _SCALARS.issuperset(map(type, values)) else sketch(values, other, depth),
-    )
+    if cls is dict:
+        return sketch(tuple(value), other, depth), sketch(tuple(value.values()), other, depth)
+    if is_flat(value):
+        return tuple(value)
+    return tuple([item if type(item) in _SCALARS else sketch(item, other, depth - 1) for item in value])
 
 
 class _Freezer:

@@ -69,7 +69,7 @@ def mark(request: CallSpec, span: Span | None, value: Any) -> None:
 
 
 def measure(here: CallContext, request: CallSpec, span: Span, value: Any) -> None:
-    if span.served and not request.streamed:
+    if not request.streamed:
         mark(request, span, value)
     try:
         request.adapter.measure(span, value)
@@ -110,8 +110,8 @@ class traced:
         current.reset(self._tokens[1])
         if error is None:
             measure(here, self._request, self._span, value)
-        if self._tokens[0] is not None:
-            here.step.run.recorder.leave(self._tokens[0])
+        here.step.run.recorder.leave(self._tokens[0])
         end(here, self._request, self._span, value, error)
         if entry := self._entry:
-            entry.error, entry.usable, entry.ended, entry.released = error, error is None, True, True
+            entry.error, entry.usable, entry.ended = error, error is None, True
+            entry.release()

@@ -48,7 +48,7 @@ class CallAdapter:
 
     beneath_taps = False  # it is a bare HTTP request, so no tap above that needs a key to take its answer
 
-    # Identifying it, for a spec that is `lazy_key`
+    # Identifying it, for a spec with a `lazy_key`
 
     def real_key(self, tenant: str | None) -> bytes | None:
         """The key of a call that the real run is making, or None if it can have none."""

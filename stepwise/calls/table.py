@@ -203,7 +203,7 @@ class CallTable:
         does not wait for an early call.
         """
         with self.lock:
-            found = self.find(request, claimed, wanted) if request.key else None
+            found = self.find(request, claimed, wanted)
             if found and not found.ended:
                 on_loop = found.request.is_async and not request.is_async and asyncio._get_running_loop()
                 found = None if on_loop or (locked and found.early) else found
