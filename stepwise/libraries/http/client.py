@@ -73,9 +73,11 @@ class HttpLibrary:
         """A response as the caller's code gets it, for the scout to read."""
         return self.rebuild(reply)
 
-    def observe(self, response: Any, see: Callable[[bytes], None]) -> None:
-        """Show `see` each part of an open response's body as its caller takes it. For `model_spans`."""
-        raise NotImplementedError
+    def observe(self, response: Any, see: Callable[[bytes], None], closed: Callable[[], None] = lambda: None) -> bool:
+        """Show `see` each part of an open response's body as its caller takes it, and call `closed` when the caller
+        has closed it. False if this library's responses cannot be observed.
+        """
+        return False
 
     def length(self, response: Any) -> int | None:
         said = self.header(response, "content-length") or ""
@@ -96,10 +98,6 @@ class HttpLibrary:
     def content(self, reply: Reply) -> bytes:
         """A reply's body, decompressed."""
         return reply.body
-
-    def tee(self, response: Any, done: Callable[[Reply], None]) -> bool:
-        """Have `done` called with what the caller read of an open response, once it closes that. False if it cannot."""
-        return False
 
 
 def headers_for(headers: Iterable[tuple[Any, Any]], body: bytes) -> list[tuple[Any, Any]]:

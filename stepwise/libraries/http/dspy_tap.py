@@ -57,13 +57,22 @@ class _Lm15(HttpLibrary):
             return library.AsyncTransportResponse(**head, chunks=_only(reply.body), release=_release_nothing)
         return library.TransportResponse(**head, chunks=iter([reply.body]), release=lambda consumed: None)
 
-    def observe(self, response: Any, see: Callable[[bytes], None]) -> None:
+    def observe(self, response: Any, see: Callable[[bytes], None], closed: Callable[[], None] = lambda: None) -> bool:
+        chunks, release = response._chunks, response._release
+
         def seen(chunk: bytes) -> bytes:
             see(chunk)
             return chunk
 
-        chunks = response._chunks
+        def releasing(consumed: bool) -> Any:
+            try:
+                return release(consumed)
+            finally:
+                closed()
+
         response._chunks = (seen(chunk) async for chunk in chunks) if self.is_async else map(seen, chunks)
+        response._release = releasing
+        return True
 
 
 async def _only(body: bytes) -> AsyncIterator[bytes]:

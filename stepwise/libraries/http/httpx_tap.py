@@ -6,7 +6,6 @@ import importlib
 import sys
 import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from operator import itemgetter
@@ -16,7 +15,7 @@ from stepwise.calls.context import Abandon, CallContext, at
 from stepwise.calls.keys import Unkeyable, key_of
 from stepwise.libraries import clients, patching
 from stepwise.libraries.http import replies, sending, wire
-from stepwise.libraries.http.client import MAX_BODY_BYTES, HttpLibrary, Reply, WireRequest, headers_for, seconds
+from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest, headers_for, seconds
 from stepwise.libraries.http.gateway_bridge import HttpxRequestContext
 from stepwise.runtime.sync_async import BlockingIO
 from stepwise.scout import rules
@@ -84,44 +83,40 @@ class _Httpx(HttpLibrary):
     def content(self, reply: Reply) -> bytes:
         return bytes(self.whole(reply).content)
 
-    def tee(self, response: Any, done: Callable[[Reply], None]) -> bool:
-        head = Reply(response.status_code, "", tuple(response.headers.raw), b"", extra={})
-        response.stream = _tee_class(self.library)(response.stream, lambda body: done(replace(head, body=body)))
+    def observe(self, response: Any, see: Callable[[bytes], None], closed: Callable[[], None] = lambda: None) -> bool:
+        response.stream = _observed_stream_class(self.library)(response.stream, see, closed)
         return True
 
 
-class _Tee:
-    """A response's stream, which keeps a copy of what passes. The response's reader owns it."""
+class _ObservedStream:
+    """A response's stream, which reports what passes. The response's reader owns it."""
 
-    def __init__(self, stream: Any, done: Callable[[bytes], None]) -> None:
-        self._stream, self._done, self._parts, self._size = stream, done, list[bytes](), 0
-
-    def _keep(self, part: bytes) -> bytes:
-        self._size += len(part)
-        if self._size <= MAX_BODY_BYTES:
-            self._parts.append(part)
-        return part
+    def __init__(self, stream: Any, see: Callable[[bytes], None], closed: Callable[[], None]) -> None:
+        self._stream, self._see, self._closed = stream, see, closed
 
     def __iter__(self) -> Iterator[bytes]:
-        return map(self._keep, self._stream)
+        for part in self._stream:
+            self._see(part)
+            yield part
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for part in self._stream:
-            yield self._keep(part)
+            self._see(part)
+            yield part
 
     def close(self) -> None:
         self._stream.close()
-        self._done(b"".join(self._parts))
+        self._closed()
 
     async def aclose(self) -> None:
         await self._stream.aclose()
-        self._done(b"".join(self._parts))
+        self._closed()
 
 
 @cache
-def _tee_class(library: Any) -> type[_Tee]:
+def _observed_stream_class(library: Any) -> type[_ObservedStream]:
     """A client checks that a stream is of its own library's class."""
-    return type("TeeStream", (_Tee, library.SyncByteStream, library.AsyncByteStream), {})
+    return type("ObservedStream", (_ObservedStream, library.SyncByteStream, library.AsyncByteStream), {})
 
 
 def _wire(library: Any, transport: Any, request: Any, *, streamed: bool | None) -> WireRequest:

@@ -19,7 +19,7 @@ from stepwise.calls.keys import digest_of
 from stepwise.calls.spec import CallAdapter, CallSpec
 from stepwise.calls.table import Entry
 from stepwise.libraries.http import reads
-from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest, headers_for
+from stepwise.libraries.http.client import MAX_BODY_BYTES, HttpLibrary, Reply, WireRequest, headers_for
 from stepwise.libraries.http.wire import HttpRead, asks_a_model, has_personal_cookies
 from stepwise.lookahead.learner import documents
 from stepwise.lookahead.learner.call_sites import CallSite
@@ -206,3 +206,18 @@ class LearntModelCall(CallAdapter):
 def body_of(client: HttpLibrary, answer: Any) -> Callable[[], bytes] | None:
     """What gives the body of an answer, if that is whole."""
     return partial(client.content, answer) if type(answer) is Reply else None
+
+
+def copy_body(client: HttpLibrary, response: Any, done: Callable[[Callable[[], bytes] | None], None]) -> bool:
+    """Give `done` the `body_of` what the caller read of an open response, once it closes that. False if it cannot."""
+    status, encoding, body = client.status(response), client.header(response, "content-encoding"), bytearray()
+
+    def keep(part: bytes) -> None:
+        if len(body) <= MAX_BODY_BYTES:
+            body.extend(part)
+
+    def closed() -> None:
+        reply = Reply(status, "", (("content-encoding", encoding),) if encoding else (), bytes(body), extra={})
+        done(body_of(client, reply) if len(body) <= MAX_BODY_BYTES else None)
+
+    return client.observe(response, keep, closed)

@@ -26,7 +26,7 @@ from stepwise.lookahead.learner import barriers, call_sites, review
 from stepwise.lookahead.learner.barriers import Passage, Stage, StepFacts
 from stepwise.lookahead.learner.call_sites import CallSite
 from stepwise.lookahead.learner.documents import Snapshots
-from stepwise.lookahead.learner.exchanges import LearntModelCall, LearntRead, WatchedRequest, body_of
+from stepwise.lookahead.learner.exchanges import LearntModelCall, LearntRead, WatchedRequest, body_of, copy_body
 from stepwise.lookahead.learner.forecast import Forecast, code_of, learns
 from stepwise.lookahead.learner.memory import RUNS_TO_AGREE, code_facts
 from stepwise.lookahead.learner.run_log import RunLog, StepLog
@@ -266,7 +266,7 @@ class Learner(Predictor):
         elif exchange.entry and type(exchange.entry.value) is Reply:
             answered(body_of(client, exchange.entry.value))
         elif exchange.streamed or "json" not in (client.header(response, "content-type") or ""):
-            if not client.tee(response, lambda reply: answered(body_of(client, reply))):
+            if not copy_body(client, response, answered):
                 answered(None)
         else:
             reply = await client.buffer(io, response)

@@ -1,12 +1,16 @@
 """Templates are fitted to three runs, and must give the requests of a fourth."""
 
+import gzip
 import json
 import random
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
+from stepwise.libraries.http.httpx_tap import _Httpx
 from stepwise.lookahead.learner import documents
+from stepwise.lookahead.learner.exchanges import copy_body
 from stepwise.lookahead.learner.fitting import fit_site
 from stepwise.lookahead.learner.run_log import RunLog, RunRecord
 from stepwise.lookahead.learner.sources import PENDING, Absent, Source
@@ -104,3 +108,12 @@ def test_a_stream_is_joined_by_its_parts():
     ]
     body = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
     assert sorted(documents.of_reply(body.encode()).values()) == ["ac", "b"]
+
+
+def test_a_compressed_stream_is_copied_as_its_caller_reads_it():
+    packed, copies = gzip.compress(b"data: one\n\n"), []
+    response = httpx.Response(200, headers={"content-encoding": "gzip"}, content=iter([packed[:9], packed[9:]]))
+    client = _Httpx(httpx, httpx.Request("GET", "http://127.0.0.1"), is_async=False)
+    assert copy_body(client, response, copies.append) and not copies
+    assert response.read() == b"data: one\n\n"
+    assert [body() for body in copies] == [b"data: one\n\n"]
