@@ -8,9 +8,11 @@ from contextlib import closing
 import pytest
 import requests
 import urllib3
+from langchain_core.documents import Document
+from langchain_core.retrievers import BaseRetriever
 
 import stepwise
-from tests.support.harness import compare, each, two_ways
+from tests.support.harness import REPEATS, compare, each, two_ways
 from tests.support.modules import load
 from tests.support.server import URL, server
 from tests.support.steps import SEARCHES, ask, look, row, say, write
@@ -139,3 +141,89 @@ def test_a_refused_connection_raises_where_it_would():
             return {"b": connection.getresponse().read()}
 
         compare("invoke", row(say("a"), step), options={"read_only": [f"GET http://127.0.0.1:{port}/*"]}, linger="a")
+
+
+# Code in another file uses `connection.sock`. In this one that name would keep every read from going early.
+
+LIBRARY = """
+import select, socket
+
+def peer(connection):
+    return connection.SOCK and connection.SOCK.getpeername()
+
+def is_open(connection):
+    return connection.SOCK is not None
+
+def wait(connection):
+    connection.SOCK.settimeout(20)
+    return bool(select.select([connection.SOCK], [], [], 20)[0])
+
+def plug_in(connection, port):
+    connection.SOCK = socket.create_connection(("127.0.0.1", port))
+"""
+
+
+@pytest.fixture
+def library(tmp_path):
+    return load(tmp_path / "library.py", LIBRARY.replace("SOCK", "sock"))
+
+
+def test_the_socket_is_there_after_a_read_that_went_early(library):
+    def step(state):
+        with closing(connect()) as connection:
+            return {"b": [get(connection, "b"), library.peer(connection)]}
+
+    seen = compare("invoke", row(say("a"), step), options=READS, together="a b")
+    assert seen.traffic.labels("read") == ["b"]
+
+
+def test_code_that_waits_on_the_socket_has_its_read_sent_there(library):
+    def step(state):
+        with closing(connect()) as connection:
+            connection.request("GET", "/search?q=b")
+            return {"b": [library.wait(connection), connection.getresponse().read()]}
+
+    options = READS | {"harmless": ["*.wait"]}
+    compare("invoke", row(say("a"), step), options=options, together="a b", extra=REPEATS)
+
+
+def test_the_socket_is_there_after_a_read_that_was_merged(library):
+    peer = stepwise.harmless(library.peer)
+
+    class Web(BaseRetriever):
+        def _get_relevant_documents(self, query, *, run_manager):
+            with closing(connect()) as connection:
+                return [Document(repr([get(connection, query), peer(connection)]))]
+
+    graph = row(say("a"), lambda state: {"b": Web().invoke("b")}, lambda state: {"c": Web().invoke("b")})
+    assert compare("invoke", graph, options=READS, together="a b").traffic.labels("read") == ["b"]
+
+
+def test_a_request_does_not_depend_on_a_socket_that_only_the_scout_lacks(library):
+    def step(state):
+        with closing(connect()) as connection:
+            connection.request("GET", "/search?q=b")
+            return {"b": [ask(f"c {library.is_open(connection)}"), connection.getresponse().read()]}
+
+    compare("invoke", row(say("a"), step), options=READS, linger="a")
+
+
+def test_a_socket_that_the_app_plugged_in_is_not_gone_round(library):
+    with socket.create_server(("127.0.0.1", 0)) as named:
+        port, kept = named.getsockname()[1], []
+
+        def graph():
+            kept.append(connection := http.client.HTTPConnection("127.0.0.1", port, timeout=1))
+            library.plug_in(connection, server.server_port)
+            return row(say("a"), lambda state: {"b": get(connection, "b")})
+
+        compare("invoke", graph, options={"read_only": [f"GET http://127.0.0.1:{port}/*"]}, apart="a b")
+        for connection in kept:
+            connection.close()
+
+
+def test_a_connection_that_outlives_its_run_still_goes_early_and_can_be_closed():
+    with closing(connect()) as connection:
+        graph = row(say("a"), lambda state: {"b": [get(connection, label) for label in state["items"]]})
+        compare("invoke", graph, options=READS, learn=1, together="a x y z")
+    assert vars(connection)["sock"] is None

@@ -39,7 +39,8 @@ SURVEY = """
         value = value.__func__ if type(value) in (classmethod, staticmethod) else value
         if type(value) is type(is_ours):
             return value.__code__.co_filename.startswith(os.path.dirname(stepwise.__file__))
-        return callable(value) and str(type(value).__module__).startswith("stepwise.")
+        acts = callable(value) or hasattr(type(value), "__get__")
+        return acts and str(type(value).__module__).startswith("stepwise.")
 
     inventory.install_every_patch(options.load())
     with wrapper.wrapping_everything(), stepwise.scope(local_only=True):

@@ -6,6 +6,8 @@ read that is given whole to `request` on one of the standard library's own two c
 
     request()        sends it, unless an early call has
     getresponse()    asks the call table, and reads the connection if that has no answer
+
+`http_client_sockets` sees to code that uses the socket of a connection which sent nothing.
 """
 
 from __future__ import annotations
@@ -17,10 +19,13 @@ from functools import partial
 from typing import Any
 
 from stepwise.calls.context import Abandon, CallContext, active, at
+from stepwise.calls.table import Entry
 from stepwise.libraries import clients, patching
+from stepwise.libraries.http import http_client_sockets as sockets
 from stepwise.libraries.http import replies, sending, wire
 from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest, seconds
 from stepwise.libraries.http.urllib_tap import raw_response
+from stepwise.runtime import patches
 from stepwise.runtime.sync_async import BlockingIO
 from stepwise.scout import objects, rules
 from stepwise.scout.evaluator import Evaluator
@@ -28,7 +33,7 @@ from stepwise.scout.values import NotUnderstood, Pending, Unknown
 from stepwise.trace.literals import in_source
 
 _CLASSES = (http.client.HTTPConnection, getattr(http.client, "HTTPSConnection", http.client.HTTPConnection))
-_METHODS = frozenset(dir(http.client.HTTPConnection)) - {"default_port"}
+_METHODS = frozenset(dir(http.client.HTTPConnection)) - {"default_port", "sock"}
 
 
 class _HttpClient(HttpLibrary):
@@ -44,10 +49,13 @@ class _HttpClient(HttpLibrary):
         if not self.buffers:
             return response
         with response:
-            return Reply(response.status, response.reason, tuple(response.getheaders()), response.read())
+            headers = tuple(response.getheaders())
+            return Reply(response.status, response.reason, headers, response.read(), extra=response.will_close)
 
     def rebuild(self, reply: Reply) -> Any:
-        return raw_response(reply)
+        response = raw_response(reply)
+        response.will_close = bool(reply.extra)
+        return response
 
 
 IN_PARTS, WHOLE = _HttpClient(buffers=False), _HttpClient(buffers=True)
@@ -70,8 +78,8 @@ def _whole_request(
     usual_tls = cls is http.client.HTTPConnection or fields.get("stepwise_default_tls")
     if cls not in _CLASSES or not usual_tls or fields["_tunnel_host"] or fields["source_address"]:
         return None
-    if fields["_create_connection"] is not socket.create_connection:  # it may lead to another address
-        return None
+    if fields["_create_connection"] is not socket.create_connection or not sockets.is_replaceable(fields.get("sock")):
+        return None  # it may lead to another address
     if type(method) is not str or type(url) is not str or url[:1] != "/" or not _METHODS.isdisjoint(fields):
         return None
     if type(body) not in (bytes, str, type(None)) or (type(body) is str and not body.isascii()):
@@ -113,15 +121,24 @@ async def _request(
     call, table = wire.HttpRead(WHOLE, request, send), here.step.run.table
     spec, read = call.spec(known, call.key(here.scope.tenant), None), _KeyedRead(request, send)
     with table.lock:
-        if not (entry := table.find(spec)) and spec.key:
+        if not (entry := table.find(spec) or _of_an_equal_retrieval(here, spec.key)) and spec.key:
             table.failed.add(spec.key)  # the table hears of this call only at `getresponse`, and must not start it
     if entry:
         await io.wait(entry.done)  # if it cannot connect, this is the place for the error
-    if not (entry and entry.usable):
+    if entry and entry.usable:
+        sockets.set_aside(connection)
+    else:
         with at(here._replace(owner=HttpLibrary)):
             send()
         read.sent = True
     connection.stepwise_read = read
+
+
+def _of_an_equal_retrieval(here: CallContext, key: bytes | None) -> Entry | None:
+    """The same read in an equal call of this retriever, to be merged with. The caller holds the table's lock."""
+    table, identity = here.step.run.table, here.retrieval and here.retrieval.identity
+    shared = (entry for entry in table.entries.get(key or b"", ()) if entry.request.shared and table.fresh(entry))
+    return next((entry for entry in shared if identity and entry.request.position == (identity, 0)), None)
 
 
 def _beginning(original: Any) -> Any:
@@ -134,6 +151,8 @@ def _beginning(original: Any) -> Any:
             if here and not here.within:
                 wire.checked_read(here, request)
         connection.stepwise_request = request
+        if type(connection) in _CLASSES:
+            sockets.note_request(connection)
         return original(connection, method, url, *args, **kwargs)
 
     return putrequest
@@ -143,20 +162,29 @@ async def _await_response(
     io: BlockingIO, here: CallContext, send: Callable[[], Any], connection: Any, args: Any, kwargs: Any
 ) -> Any:
     if here.early and here.early.request.kind == "http":
-        sending.connected(here, connection.sock, new=False)
+        sending.connected(here, vars(connection).get("sock"), new=False)
+    sockets.note_response(connection)
     request, read = (vars(connection).pop(name, None) for name in ("stepwise_request", "stepwise_read"))
     if request or not read:
         return await wire.exchange(io, here, IN_PARTS, request, send) if request else send()
     try:
-        return await wire.exchange(io, here, WHOLE, read.request, partial(read.response, send))
-    finally:
-        if read.sent:  # an equal call answered it, and the connection's own response would be in the next one's way
+        response = await wire.exchange(io, here, WHOLE, read.request, partial(read.response, send))
+    except BaseException:
+        if read.sent:  # its own response would be in the next one's way
             connection.close()
+        raise
+    if read.sent:  # an equal call answered meanwhile, but the code may hold the socket, with this response on its way
+        response.close()
+        return send()
+    if response.will_close and "sock" not in vars(connection):
+        connection.close()
+    return response
 
 
 def _written(connection: Any, *args: Any, **kwargs: Any) -> Hashable | None:
     if (read := vars(connection).pop("stepwise_read", None)) and not read.sent:  # the run has ended since `request`
         read.send()
+    sockets.note_response(connection)
     request = vars(connection).pop("stepwise_request", None)
     return request and wire.written_outside_a_run(request.method, request.url)
 
@@ -173,6 +201,7 @@ def _noting_tls(original: Any) -> Any:
 def install() -> None:
     plain, secure = _CLASSES
     patching.replace(plain, "putrequest", _beginning(plain.putrequest))
+    patches.install(plain, "sock", sockets.SetAsideSocket(), patches.Purpose.CALLS)
     patching.tap_with(plain, "request", _request)
     patching.tap_with(plain, "getresponse", _await_response, _written)
     if secure is not plain:
@@ -221,6 +250,8 @@ def _predict_request(
         reply = asked(r)
         asked = lambda r: reply  # noqa: E731
     r.heap.write(vars(connection), _ASKED)[_ASKED] = asked
+    if sockets.is_replaceable(fields.get("sock")):
+        r.heap.write(vars(connection), "sock")["sock"] = sockets.UNKNOWN_SOCKET
     r.looks_outside()  # the request is kept in a form that a plan cannot make again
 
 
@@ -236,6 +267,7 @@ def _predict_response(r: Evaluator, connection: Any) -> Any:
 def _predict_close(r: Evaluator, connection: Any) -> None:
     if _ASKED in _fields(r, connection):
         del r.heap.write(vars(connection), _ASKED)[_ASKED]
+    r.heap.write(vars(connection), "sock")["sock"] = None
 
 
 @rules.knows("http.client.HTTPConnection.set_tunnel")
