@@ -22,6 +22,8 @@ for name in list(os.environ):
         del os.environ[name]
 # Without cached bytecode, each process that a test starts takes twice as long to import LangGraph.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Each HTTP client loads the trusted certificates, which takes 30 ms for the usual set. No test needs one of those.
+os.environ["SSL_CERT_FILE"] = os.path.join(os.path.dirname(__file__), "support", "no_authority.pem")
 os.environ |= {
     "ANONYMIZED_TELEMETRY": "False",
     "AWS_CONFIG_FILE": os.devnull,
