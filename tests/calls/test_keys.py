@@ -1,12 +1,12 @@
 """An early answer is taken only for the very same request."""
 
-import subprocess
 import sys
 
 import pytest
 from langchain_core.messages import HumanMessage
 
 from stepwise.run.state import Step
+from tests.support import forked
 from tests.support.harness import synchronous, two_ways, unseen
 from tests.support.server import another_endpoint, server
 from tests.support.steps import Library, Plan, Verdict, ask, chat, llm, row, say
@@ -83,7 +83,7 @@ def test_two_retrievers_of_one_name_are_not_merged(same):
     assert same(graph, together="a b b").traffic.labels("read") == ["b", "b"]
 
 
-def test_another_process_gives_the_same_key():
+def test_another_process_gives_the_same_key(monkeypatch, capsys):
     """With fresh message ids, options in another order, and another hash seed."""
     script = """
 import sys, uuid
@@ -94,8 +94,6 @@ model = ChatOpenAI(model="m", api_key="k", base_url="http://127.0.0.1:9/v1")
 options = {name: 1 for name in sys.argv[1:]}
 print(ChatCall(model, [HumanMessage("hi", id=str(uuid.uuid4()))], None, options, streamed=False).key(None).hex())
 """
-    keys = [
-        subprocess.check_output([sys.executable, "-c", script, *names])
-        for names in (["seed", "n"], ["n", "seed"], ["seed"])
-    ]
-    assert keys[0] == keys[1] != keys[2]
+    monkeypatch.setattr(sys, "argv", ["-c", "seed", "n"])
+    exec(script, {})
+    assert capsys.readouterr().out == forked.script(script, "n", "seed") != forked.script(script, "seed")

@@ -3,8 +3,6 @@
 import asyncio
 import json
 import shutil
-import subprocess
-import sys
 import time
 
 import httpcore2
@@ -15,6 +13,7 @@ from stepwise.gateway import loop
 from stepwise.gateway.llama.api import LlamaApi
 from tests.gateway.calling import at_once, calls, chat, decided, routed, run, text
 from tests.gateway.llama import SPLIT
+from tests.support import forked
 
 PREFIX = text("prefix", 2000)
 SHORTER = text("shorter", 600)
@@ -69,7 +68,7 @@ def test_another_process_finds_the_saved_prefix(llama):
         "run(lambda: model.invoke([('system', text('shorter', 600)), ('user', 'Why?')]),"
         " **routed(kind='llama.cpp', url=sys.argv[1]))"
     )
-    subprocess.run([sys.executable, "-c", script, server.url], check=True)
+    forked.script(script, server.url)
     server.restart()
     run(lambda: asker(server, SHORTER)("How?"), **server.declared)
     assert server.evaluated() <= 100

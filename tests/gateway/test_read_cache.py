@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 import time
 import uuid
 from pathlib import Path
@@ -123,14 +121,17 @@ def test_tenants_are_apart_and_the_command_lists_and_clears_them(traffic):
     assert "Cleared" in command("clear") and ask_as("acme", "\x1b[31mapex", "acme") == 2
 
 
-def test_another_process_gets_the_hits(traffic):
-    script = (
-        "import sys; from tests.gateway.test_read_cache import *; url = sys.argv[1];"
-        "print(run(lambda: [Search(url=url).invoke('a'), embeddings(url).embed_query('b'),"
-        " Direct().invoke('c')],"
-        " read_only=['Direct'], **ON)[0])"
-    )
-    first, second = (subprocess.check_output([sys.executable, "-c", script, URL]) for _ in range(2))
+def print_one_of_each(url):
+    def read():
+        return [Search(url=url).invoke("a"), embeddings(url).embed_query("b"), Direct().invoke("c")]
+
+    print(run(read, read_only=["Direct"], **ON)[0])
+
+
+def test_another_process_gets_the_hits(traffic, capsys):
+    first = forked.script(f"from {__name__} import print_one_of_each; print_one_of_each({URL!r})")
+    print_one_of_each(URL)
+    second = capsys.readouterr().out
     assert first == second and traffic.labels("read") + traffic.labels("embed") == ["a", "b"]
 
 

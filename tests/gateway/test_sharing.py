@@ -5,8 +5,8 @@ import shutil
 import socket
 import sqlite3
 import subprocess
-import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from stepwise.gateway.routing.counters import EndpointSnapshot, all_counters
 from stepwise.gateway.targets import key_of
 from stepwise.settings import options as settings
 from tests.gateway.crowd import admitted_or_queued, ask, eventually, fleet
+from tests.support import forked
 
 CALLER = """
 import json, sys
@@ -74,11 +75,11 @@ def quiet_afterwards():
 
 @pytest.fixture(params=["sqlite", "redis"])
 def book(request, monkeypatch, tmp_path):
-    """The environment of another process. With Redis it has another home, as on another machine."""
+    """The variables of another process. With Redis it has another home, as on another machine."""
     if request.param == "sqlite":
-        return []
+        return {}
     monkeypatch.setenv("STEPWISE_REDIS_URL", request.getfixturevalue("redis").url)
-    return ["env", f"STEPWISE_HOME={tmp_path}"]
+    return {"STEPWISE_HOME": str(tmp_path)}
 
 
 def status(*flags):
@@ -90,8 +91,8 @@ def status(*flags):
 def test_processes_share_slots_and_one_pre_empts_anothers_background_work(desk, crowd, book):
     near = desk("near", held={"job", "person"})
     options = fleet(near=(near, {"slots": 2, "local": True}))
-    command = [*book, sys.executable, "-c", CALLER, json.dumps(options)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as other:
+    with ThreadPoolExecutor(1) as waiter:
+        other = waiter.submit(forked.script, CALLER, json.dumps(options), **book)
         try:
             near.until(lambda: near.arrived)
             own = crowd.queue(options, "job", latency="background")
@@ -104,15 +105,14 @@ def test_processes_share_slots_and_one_pre_empts_anothers_background_work(desk, 
             near.until(lambda: near.arrived.count("person") == 2 and near.dropped == ["job"])
         finally:
             near.release()
-        assert int(other.stdout.read()) == 3 and own.result() and all(person.result() for person in people)
+        assert int(other.result()) == 3 and own.result() and all(person.result() for person in people)
     eventually(lambda: status("--json")[0]["calls"]["served"]["background"] == 4)
 
 
 def test_a_limit_per_minute_outlasts_the_process_that_used_it(desk, book):
     near = desk("near")
     options = fleet(near=(near, {"requests_per_minute": 3, "reserve": 0}))
-    command = [*book, sys.executable, "-c", CALLER, json.dumps(options)]
-    subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parents[2])
+    forked.script(CALLER, json.dumps(options), **book)
     with pytest.raises(Exception, match="timed out waiting for a slot"):
         ask(options, "Hello", within="100ms")
     assert len(near.arrived) == 3

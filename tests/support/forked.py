@@ -1,4 +1,4 @@
-"""Runs the `stepwise` command in a process of its own, forked from one that has imported the large libraries.
+"""Runs a script or the `stepwise` command in a process that is forked from one with the large libraries imported.
 
 Importing LangGraph and the OpenAI SDK takes seconds, and most commands take a tenth of that. stepwise itself is
 imported anew. A test of what is imported, or of how the interpreter starts or ends, needs `subprocess`.
@@ -21,10 +21,20 @@ _context.set_forkserver_preload(
 
 def command(*arguments, cwd=None, **variables):
     """As `subprocess.run` gives it, with the output as text."""
-    line = ["stepwise", *map(str, arguments)]
+    return _completed(None, ["stepwise", *map(str, arguments)], cwd, variables)
+
+
+def script(source, *arguments, cwd=None, **variables):
+    """What `python -c` prints. It must succeed. Its hash seed is not this process's."""
+    done = _completed(source, ["-c", *map(str, arguments)], cwd, variables)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def _completed(source, line, cwd, variables):
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, "out"), Path(folder, "err")]
-        child = _context.Process(target=_run, args=(line, cwd or os.getcwd(), os.environ | variables, outputs))
+        child = _context.Process(target=_run, args=(source, line, cwd or os.getcwd(), os.environ | variables, outputs))
         child.start()
         try:
             child.join()
@@ -33,7 +43,7 @@ def command(*arguments, cwd=None, **variables):
         return subprocess.CompletedProcess(line, child.exitcode, *(each.read_text("utf-8") for each in outputs))
 
 
-def _run(line, cwd, variables, outputs):
+def _run(source, line, cwd, variables, outputs):
     for stream, path in zip((sys.stdout, sys.stderr), outputs, strict=True):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), stream.fileno())
     os.chdir(cwd)
@@ -41,6 +51,9 @@ def _run(line, cwd, variables, outputs):
     os.environ |= variables
     sys.argv = line
     try:
-        runpy.run_module("stepwise.cli", run_name="__main__")
+        if source:
+            exec(source, {"__name__": "__main__"})
+        else:
+            runpy.run_module("stepwise.cli", run_name="__main__")
     finally:
         atexit._run_exitfuncs()  # multiprocessing ends a child without them
