@@ -4,6 +4,15 @@ from_conda_forge() {
     micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@" >&2
 }
 
+# conda-forge's Python is built with profile-guided optimisation, and needs a fifth less CPU time than one from pyenv.
+install_python() {
+    command -v micromamba >/dev/null || return 0
+    from_conda_forge "$scratch/python" python=3.11
+    mkdir "$scratch/python/alone" # without the environment's other programs
+    ln -s "$scratch"/python/bin/python{,3,3.11} "$scratch/python/alone"
+    export PATH=$scratch/python/alone:$PATH UV_PROJECT_ENVIRONMENT=$scratch/venv
+}
+
 install_servers() {
     if ! command -v chromium >/dev/null && command -v apt-get >/dev/null && [[ $EUID == 0 ]]; then
         apt-get update -qq

@@ -1,4 +1,4 @@
-"""`.ci/installs` gives this to mypy beside the installed wheel. An ignore that is not needed fails too."""
+"""What mypy makes of a user's code. An ignore that is not needed fails too."""
 
 from typing import TypedDict, assert_type
 

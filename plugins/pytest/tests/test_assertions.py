@@ -32,7 +32,8 @@ def test_over():
 
 def test_in_a_users_own_suite_beside_pytests_stepwise_flag(tmp_path):
     (tmp_path / "test_app.py").write_text(USERS_TEST)
-    ran = subprocess.run([sys.executable, "-m", "pytest", "--stepwise"], cwd=tmp_path, capture_output=True, text=True)
+    command = [sys.executable, "-m", "pytest", "--stepwise", "--assert=plain"]  # or it would rewrite all of LangSmith
+    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "1 failed, 1 passed" in ran.stdout
     assert "steps: 1, over the budget of 0 (add: 1)" in ran.stdout
 
