@@ -264,7 +264,14 @@ def enter(r: Evaluator, frame: Frame, node: Function, defaults: Any, args: list[
         frame.captured = True
         return iteration.new_lazy(r, functools.partial(_generate, r, frame, node))
     if isinstance(node, ast.AsyncFunctionDef):
-        return Awaitable(functools.partial(_run, r, frame, node))
+        return Awaitable(functools.partial(_await, r, frame, node))
+    return _run(r, frame, node)
+
+
+def _await(r: Evaluator, frame: Frame, node: Function) -> Any:
+    """Code that is not evaluated may await any coroutine that it can reach, but not the one that called it."""
+    if frame in r.location.frames:
+        raise NotUnderstood("awaiting a coroutine that is already running")
     return _run(r, frame, node)
 
 

@@ -1,8 +1,11 @@
 """What the scout cannot evaluate, or cannot afford to, costs speed and nothing else."""
 
+import asyncio
 import gc
 import threading
 import time
+from collections import defaultdict
+from contextlib import nullcontext
 
 import pytest
 
@@ -13,7 +16,7 @@ from stepwise.scout.evaluator import FUEL_BETWEEN_CHECKS, Evaluator
 from stepwise.scout.values import OverBudget
 from tests.support.harness import compare, each
 from tests.support.modules import load
-from tests.support.steps import ask, row, say
+from tests.support.steps import aask, ask, row, say
 from tests.support.traffic import PATIENCE_S, Traffic
 from tests.support.watching import watch
 
@@ -146,3 +149,25 @@ def test_an_obstacle_inside_a_library_names_the_call_that_the_app_made():
     r = Evaluator(20)
     calling.call(r, lambda: session.commit(), [], {})
     assert r.position.hold.effect.reason == "it uses a SQLAlchemy session, which the scout cannot see into"
+
+
+def test_a_coroutine_that_unread_code_can_reach_is_not_started_inside_itself():
+    async def scrape(link, pool):
+        return pool[link](link)
+
+    async def step(state):
+        pool = defaultdict(lambda: len)
+        await asyncio.gather(*(scrape(link, pool) for link in state["a"].split()))
+        return {"b": await aask("b why")}
+
+    seen = compare("ainvoke", row(say("a"), step), linger="a", declined="not-understood")
+    assert [each.reason for each in seen.decisions(applied=False) if each.code == "budget"] == []
+
+
+def test_a_pass_that_fills_the_stack_says_so():
+    def layer(depth):
+        with nullcontext(), nullcontext(), nullcontext(), nullcontext(), nullcontext():
+            return layer(depth - 1) if depth else ask("b why")
+
+    seen = compare("invoke", row(say("a"), lambda state: {"b": layer(45)}), linger="a", declined="budget")
+    assert any("Python's recursion limit" in each.reason for each in seen.decisions(applied=False))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -164,7 +166,7 @@ class Simulator:
         except Enough:
             cut_short = True
         except (OverBudget, RecursionError) as problem:
-            _note(r, problem.message if isinstance(problem, OverBudget) else reasons.STACK_TOO_DEEP)
+            _note(r, _limit_reached(problem))
         finally:
             self.tracker.uncharged_s += r.budget.uncharged_s
         prediction = self._found(r)
@@ -178,6 +180,15 @@ class Simulator:
         prediction.tasks = r.results.tasks
         prediction.doubtful, prediction.fresh = held or r.results.wants_guesses, r.results.fresh
         return prediction
+
+
+def _limit_reached(problem: OverBudget | RecursionError) -> Message:
+    """A library's `RecursionError` is due to the value that it was given, unless the scout had filled the stack."""
+    if isinstance(problem, RecursionError):
+        return reasons.STACK_TOO_DEEP
+    own_frames = sum(1 for _ in traceback.walk_tb(problem.__traceback__))
+    full = isinstance(problem.__cause__, RecursionError) and own_frames > sys.getrecursionlimit() * 3 // 4
+    return reasons.STACK_TOO_DEEP if full else problem.message
 
 
 def _note(r: RunEvaluator, message: Message) -> None:
