@@ -170,9 +170,9 @@ class Route(Section):
 
     def listed(self, latency: str) -> tuple[str, ...]:
         """The endpoints for a class. One that lists none takes those of the next more urgent class."""
-        classes = {"background": self.background, "near_real_time": self.near_real_time}
-        lists = [*classes.values(), self.interactive][[*classes, "interactive"].index(latency) :]
-        return next(filter(None, lists), ())
+        if latency == "background" and self.background:
+            return self.background
+        return self.near_real_time if latency != "interactive" and self.near_real_time else self.interactive
 
 
 def check_names(routes: Iterable[Route], known: Collection[str]) -> None:

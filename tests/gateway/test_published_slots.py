@@ -40,6 +40,33 @@ def test_a_freed_slot_is_reused_with_no_transaction_and_is_never_given_out_twice
     asyncio.run(main())
 
 
+def test_calls_in_a_row_do_not_each_need_a_transaction_while_the_store_is_slow_to_write(monkeypatch):
+    for name in "WAITING_TICK_S", "ROOMY_TICK_S", "HEARTBEAT_S":
+        monkeypatch.setattr(controller, name, 600)
+    written = asyncio.Event()
+
+    class SlowRows(Rows):
+        async def update(self, *arguments):
+            await super().update(*arguments)
+            await written.wait()
+
+    rows = SlowRows()
+    ours = AdmissionController(Limits(Capacity(2)), SharedState(rows), "calls")
+
+    async def main():
+        for _ in range(3):
+            ticket = Ticket("interactive", math.inf, math.inf)
+            assert await ours.enter(ticket)
+            ours.leave(ticket)
+        written.set()
+        await ours._transaction
+        assert rows.updates == 1 and not ours._transaction
+        await ours.settle()
+        assert rows.updates == 2 and ours._published_calls == 0
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize(("slots", "tick_s"), [(2, 100), (8, 200)])
 def test_a_freed_slot_is_published_soon_where_slots_are_few(monkeypatch, slots, tick_s):
     for name, seconds in {"WAITING_TICK_S": 100, "ROOMY_TICK_S": 200, "HEARTBEAT_S": 600}.items():

@@ -30,9 +30,9 @@ class AdmissionController:
     """Admits calls to one endpoint. It is used only on the gateway loop.
 
     `_waiters` are the queued calls, and `_giving_up` those to turn away at the next decision. `_stoppers` can pre-empt
-    running calls. `_transaction` is the one in flight, and `_changed` means that another is needed. `_published_calls`
-    is how many interactive calls other processes last heard of, and `_published_slots` how many of any class.
-    `_timer` brings the next decision.
+    running calls. `_transaction` is the one in flight. `_changed` means that another is needed by the next tick, and
+    `_again` that one must follow at once. `_published_calls` is how many interactive calls other processes last heard
+    of, and `_published_slots` how many of any class. `_timer` brings the next decision.
     """
 
     def __init__(self, limits: Limits, shared_state: SharedState, group: str) -> None:
@@ -44,7 +44,7 @@ class AdmissionController:
         self._transaction: asyncio.Task[None] | None = None
         self._published_calls, self._published_at = 0, 0.0
         self._published_slots = 0
-        self._changed = False
+        self._changed = self._again = False
         self._timer: asyncio.TimerHandle | None = None
 
     async def enter(self, ticket: Ticket, most_s: float = math.inf) -> bool:
@@ -141,7 +141,7 @@ class AdmissionController:
             self._decide()
             self._schedule()
         elif self._transaction:
-            self._changed = True
+            self._changed = self._again = True
         else:
             self._transaction = asyncio.create_task(self._transact())
 
@@ -153,7 +153,7 @@ class AdmissionController:
         policy, capacity = self.policy, self.policy.limits.capacity
         if ticket.deferrable or ticket.early or capacity.metered or capacity.context < math.inf:
             return False
-        quiet = self._timer and not (self._transaction or policy.others or policy.queue)
+        quiet = (self._timer or self._transaction) and not (policy.others or policy.queue)
         fresh = clock.wall() - self._published_at < HEARTBEAT_S
         return bool(quiet) and fresh and policy.share.interactive_calls < self._published_calls
 
@@ -170,7 +170,7 @@ class AdmissionController:
             await self._shared_state.update(self._group, self._member, self._decide_among, MINUTE_S)
         finally:
             self._transaction = None
-            if self._changed:
+            if self._again:
                 self.reschedule()
             else:
                 self._schedule()
@@ -181,7 +181,7 @@ class AdmissionController:
             if member != self._member:
                 with suppress(ValueError):
                     others.append(Share.from_json(text, now))
-        self.policy.others = others
+        self.policy.others, self._again = others, False
         self._decide()
         self._published_calls, self._published_at = self.policy.share.interactive_calls, now
         self._published_slots = self.policy.share.everyone.calls

@@ -51,6 +51,8 @@ class FairQueue:
 
     def ahead_of(self, ticket: Ticket) -> int:
         """How many calls would go before a new one. Each other tenant gets as many turns as its own needs."""
+        if not self._queues:
+            return 0
         own = bisect_left(self._queues.get(_key_of(ticket), []), _order(ticket), key=_order)
         peers = (
             tickets for key, tickets in self._queues.items() if key[0] == ticket.class_rank and key != _key_of(ticket)

@@ -6,7 +6,7 @@ import asyncio
 import atexit
 import math
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Literal
 
@@ -67,17 +67,17 @@ class EndpointCounters:
         self._name, self._endpoint, self._key, self._shared_state = name, endpoint, key, shared_state
         self._controllers, self._health, self._latency_model = controllers, health, latency_model
         self._member = uuid.uuid4().hex
-        self._counts: dict[str, Counter[str]] = {}
+        self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._changed = self._publishing = False
         self.latest = self._snapshot()  # for other threads to read
         all_counters().append(self)
 
     @property
     def served(self) -> int:
-        return self._counts.get("served", Counter()).total()
+        return self._counts["served"].total() if "served" in self._counts else 0
 
     def count(self, call: ModelRequest, outcome: Outcome) -> None:
-        self._counts.setdefault(outcome, Counter())[call.scope.latency] += 1
+        self._counts[outcome][call.scope.latency] += 1
         self.wake()
 
     def wake(self) -> None:
