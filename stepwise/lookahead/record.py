@@ -18,7 +18,8 @@ from stepwise.settings.options import Settings
 FRUITLESS_RUNS = 2
 FRUITLESS_RUNS_WHILE_LEARNING = 8
 FEWEST_RUNS_BETWEEN_LOOKS = 20
-LOOKING_SHARE = 0.02  # of a graph's own CPU time, for looking again where the scout is resting
+LOOKING_SHARE = 0.02  # of a graph's own CPU time, for looking again where calling ahead has not paid
+RESTING_SHARE = 0.005  # and where the scout found nothing at all. A run that takes a new path wakes it in any case
 OBSERVED_AT_FIRST = 3  # in `observe` mode these runs are all analysed, and later ones are sampled
 OBSERVING_SHARE = 0.1
 REHEARSED_AT_FIRST = 4  # runs that may be rehearsed; after them, one in `RUNS_BETWEEN_REHEARSALS`
@@ -58,7 +59,8 @@ class GraphRecord:
 
     def look_is_due(self) -> bool:
         """Whether a resting scout should look again, in case the app or its inputs have changed."""
-        return self.runs - self.last_look >= max(FEWEST_RUNS_BETWEEN_LOOKS, self._runs_to_pay(LOOKING_SHARE))
+        share = RESTING_SHARE if self.fruitless >= FRUITLESS_RUNS else LOOKING_SHARE
+        return self.runs - self.last_look >= max(FEWEST_RUNS_BETWEEN_LOOKS, self._runs_to_pay(share))
 
     def relearning_is_due(self) -> bool:
         """Whether to see which way even the usually certain branches go: now and then, and after a wrong guess."""
