@@ -17,7 +17,8 @@ from stepwise.libraries import patching
 from stepwise.runtime.patches import Purpose
 
 MAX_INTERVALS = 10_000
-_METHODS = ("get_tuple", "put", "put_writes", "aget_tuple", "aput", "aput_writes")
+_SYNC_METHODS = ("get_tuple", "put", "put_writes")
+_METHODS = (*_SYNC_METHODS, "aget_tuple", "aput", "aput_writes")
 
 _timers: WeakValueDictionary[tuple[int, str], CheckpointTimer] = WeakValueDictionary()
 
@@ -30,20 +31,16 @@ class CheckpointTimer:
         self.intervals: list[tuple[float, float]] = []  # by `perf_counter`
         _timers[_key(checkpointer, config)] = self
 
-    def add(self, began: float) -> None:
-        if len(self.intervals) < MAX_INTERVALS:
-            self.intervals.append((began, perf_counter()))
-
     def busy_ms(self) -> list[tuple[float, float]]:
         """When the checkpointer was at work, in milliseconds since the timer began, with no overlaps."""
-        merged: list[tuple[float, float]] = []
-        for interval in sorted(self.intervals):
-            start, end = (round((moment - self.began) * 1000, 3) for moment in interval)
-            if merged and start <= merged[-1][1]:
-                merged[-1] = merged[-1][0], max(end, merged[-1][1])
-            else:
-                merged.append((start, end))
-        return merged
+        merged: list[list[float]] = []
+        for start, end in sorted(self.intervals):
+            if not merged or start > merged[-1][1]:
+                merged.append([start, end])
+            elif end > merged[-1][1]:
+                merged[-1][1] = end
+        began = self.began
+        return [(round((start - began) * 1000, 3), round((end - began) * 1000, 3)) for start, end in merged]
 
 
 def install() -> None:
@@ -53,40 +50,44 @@ def install() -> None:
 
 
 def _tap(cls: type) -> None:
-    for name in _METHODS:
+    """The async methods of LangGraph's in-memory saver only call its sync ones, which are timed."""
+    in_memory = cls.__module__ == "langgraph.checkpoint.memory"
+    for name in _SYNC_METHODS if in_memory else _METHODS:
         if type(original := vars(cls).get(name)) is FunctionType:
             timed = _timed_async if inspect.iscoroutinefunction(original) else _timed
             patching.replace(cls, name, timed(original), Purpose.SUBCLASSES)
 
 
 def _key(checkpointer: object, config: Any) -> tuple[int, str]:
-    configurable = config.get("configurable") if isinstance(config, dict) else None
-    return id(checkpointer), str(configurable.get("thread_id")) if isinstance(configurable, dict) else ""
+    try:
+        return id(checkpointer), str(config["configurable"].get("thread_id"))
+    except (LookupError, TypeError, AttributeError):
+        return id(checkpointer), ""
 
 
-def _timer_of(checkpointer: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CheckpointTimer | None:
-    return _timers.get(_key(checkpointer, args[0] if args else kwargs.get("config")))
+def _note(checkpointer: object, config: Any, began: float) -> None:
+    timer = _timers.get(_key(checkpointer, config))
+    if timer and timer.began <= began and len(timer.intervals) < MAX_INTERVALS:
+        timer.intervals.append((began, perf_counter()))
 
 
 def _timed(original: Callable[..., Any]) -> Callable[..., Any]:
     def timed(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        timer, began = _timer_of(self, args, kwargs), perf_counter()
+        began = perf_counter()
         try:
             return original(self, *args, **kwargs)
         finally:
-            if timer:
-                timer.add(began)
+            _note(self, args[0] if args else kwargs.get("config"), began)
 
     return timed
 
 
 def _timed_async(original: Callable[..., Any]) -> Callable[..., Any]:
     async def timed(self: object, /, *args: Any, **kwargs: Any) -> Any:
-        timer, began = _timer_of(self, args, kwargs), perf_counter()
+        began = perf_counter()
         try:
             return await original(self, *args, **kwargs)
         finally:
-            if timer:
-                timer.add(began)
+            _note(self, args[0] if args else kwargs.get("config"), began)
 
     return timed

@@ -67,7 +67,7 @@ def of_id(kind: str, value: str, settings: Settings, *, create_key: bool = False
         return value
     key = text_key(settings)
     if not settings.digest_key and (create_key or os.path.exists(key_file())):
-        key = _stored_key(key_file(), settings.home)
+        key = _stored_key(settings.home)
     return "#" + hashlib.blake2b(ascii((kind, value)).encode(), key=key, digest_size=8).hexdigest()
 
 
@@ -90,7 +90,8 @@ def _derived(secret: str) -> bytes:
 
 
 @lru_cache(maxsize=64)
-def _stored_key(file: Path, home: Path) -> bytes:
+def _stored_key(home: Path) -> bytes:
+    file = key_file()
     try:
         if file.is_relative_to(home):
             problem = "it is inside STEPWISE_HOME"

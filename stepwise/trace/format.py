@@ -18,7 +18,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NotRequired
@@ -102,7 +102,7 @@ def _validator(kind: Any) -> SchemaValidator:
 
 def encode(trace: Trace) -> bytes:
     runs, spans = _adapters()
-    run = runs.dump_json(replace(trace, spans=[]), exclude_defaults=True, warnings=False)
+    run = runs.dump_json(trace, exclude={"spans"}, exclude_defaults=True, warnings=False)
     head = b'{"version":%d,"spans":%d,"run":%s}' % (VERSION, len(trace.spans), run)
     dump = spans.serializer.to_json
     lines = [dump(span, exclude_defaults=True, warnings=False) for span in trace.spans]
