@@ -1,12 +1,11 @@
 """Under another tracer, a wrapped run is reported exactly as a plain one is, and its calls still go early."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support import forked
 from tests.support.server import server
 
 needs = pytest.mark.needs
@@ -15,9 +14,9 @@ STEPS = ["one", "two", "three", "four"]
 
 
 def report_of(tracer):
-    done = subprocess.run([sys.executable, Path(__file__).with_name("traced.py"), tracer], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    assert b"stepwise:" not in done.stderr
+    done = forked.file(Path(__file__).with_name("traced.py"), tracer)
+    assert done.returncode == 0, done.stderr
+    assert "stepwise:" not in done.stderr
     return json.loads(done.stdout)
 
 

@@ -11,6 +11,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 _context = multiprocessing.get_context("forkserver")
@@ -21,20 +22,27 @@ _context.set_forkserver_preload(
 
 def command(*arguments, cwd=None, **variables):
     """As `subprocess.run` gives it, with the output as text."""
-    return _completed(None, ["stepwise", *map(str, arguments)], cwd, variables)
+    main = partial(runpy.run_module, "stepwise.cli", run_name="__main__")
+    return _completed(main, ["stepwise", *arguments], cwd, variables)
+
+
+def file(path, *arguments, cwd=None, **variables):
+    """The same for a Python file."""
+    return _completed(partial(runpy.run_path, str(path), run_name="__main__"), [path, *arguments], cwd, variables)
 
 
 def script(source, *arguments, cwd=None, **variables):
     """What `python -c` prints. It must succeed. Its hash seed is not this process's."""
-    done = _completed(source, ["-c", *map(str, arguments)], cwd, variables)
+    done = _completed(partial(exec, source, {"__name__": "__main__"}), ["-c", *arguments], cwd, variables)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def _completed(source, line, cwd, variables):
+def _completed(main, words, cwd, variables):
+    line = [*map(str, words)]
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, "out"), Path(folder, "err")]
-        child = _context.Process(target=_run, args=(source, line, cwd or os.getcwd(), os.environ | variables, outputs))
+        child = _context.Process(target=_run, args=(main, line, cwd or os.getcwd(), os.environ | variables, outputs))
         child.start()
         try:
             child.join()
@@ -43,7 +51,7 @@ def _completed(source, line, cwd, variables):
         return subprocess.CompletedProcess(line, child.exitcode, *(each.read_text("utf-8") for each in outputs))
 
 
-def _run(source, line, cwd, variables, outputs):
+def _run(main, line, cwd, variables, outputs):
     for stream, path in zip((sys.stdout, sys.stderr), outputs, strict=True):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), stream.fileno())
     os.chdir(cwd)
@@ -51,9 +59,6 @@ def _run(source, line, cwd, variables, outputs):
     os.environ |= variables
     sys.argv = line
     try:
-        if source:
-            exec(source, {"__name__": "__main__"})
-        else:
-            runpy.run_module("stepwise.cli", run_name="__main__")
+        main()
     finally:
         atexit._run_exitfuncs()  # multiprocessing ends a child without them
