@@ -8,9 +8,7 @@ from_conda_forge() {
 install_python() {
     command -v micromamba >/dev/null || return 0
     from_conda_forge "$scratch/python" python=3.11
-    mkdir "$scratch/python/alone" # without the environment's other programs
-    ln -s "$scratch"/python/bin/python{,3,3.11} "$scratch/python/alone"
-    export PATH=$scratch/python/alone:$PATH UV_PROJECT_ENVIRONMENT=$scratch/venv
+    export CI_PYTHON=$scratch/python/bin/python UV_PROJECT_ENVIRONMENT=$scratch/venv
 }
 
 install_servers() {
