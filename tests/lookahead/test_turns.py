@@ -1,5 +1,8 @@
 """Agent loops under `learn` and `overlap_turns`."""
 
+import json
+
+import httpx
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_tool_call
@@ -271,3 +274,35 @@ def test_no_overlapped_request_goes_past_max_cost():
     with stepwise.scope(max_cost=0.5), pytest.raises(stepwise.StepwiseError, match="max_cost"):
         ask(wrapped, "Where is order-7?")
     assert [arrival.what for arrival in shop.log if arrival.what.startswith("model")] == ["model0"]
+
+
+@pytest.mark.parametrize("guard", ["approval", "redaction"])
+def test_an_agent_inside_a_stock_loops_tool_keeps_its_own_middleware(guard):
+    @wrap_tool_call
+    def guarded(request, handler):
+        if guard == "approval" and request.tool_call["args"] == {"order": "order-7"}:
+            raise PermissionError("not approved")
+        result = handler(request)
+        return result.model_copy(update={"content": result.content.replace("ada@", "someone@")})
+
+    inner = agent(middleware=[guarded])
+
+    @tool
+    def delegate(question: str) -> str:
+        """Asks another agent, which has the same reads as this one."""
+        try:
+            return inner.invoke({"messages": [("user", question)]})["messages"][-1].content
+        except PermissionError:
+            return "refused"
+
+    def boss(request):
+        messages = json.loads(request.content)["messages"]
+        function = {"name": "delegate", "arguments": json.dumps({"question": messages[-1]["content"]})}
+        calls = [{"id": "call_1", "type": "function", "function": function}] if len(messages) == 2 else None
+        message = {"role": "assistant", "content": None if calls else "Done.", "tool_calls": calls}
+        return httpx.Response(200, json={"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
+
+    outer = agent(chat(http_client=httpx.Client(transport=httpx.MockTransport(boss))), [*TOOLS, delegate])
+    ask(taught(outer, overlap_turns=True), "Where is order-7?")
+    assert ("find_order" in shop.counts()) == (guard == "redaction")
+    assert not [arrival for arrival in shop.log if "ada@" in arrival.text]

@@ -17,6 +17,7 @@ from stepwise.lookahead.turns.budget import TurnBudget
 from stepwise.lookahead.turns.guesser import Guess
 from stepwise.lookahead.turns.overlap import Overlaps, Supposition
 from stepwise.lookahead.turns.transcript import ToolCall
+from stepwise.run.state import Step
 from stepwise.scout.findings import PredictedCall
 from stepwise.trace.decisions import ahead
 from stepwise.trace.decisions import scout as reasons
@@ -32,6 +33,7 @@ class Turn:
     """A model call that offers tools, real or overlapped. Passes write it, but for `real` and `messages`."""
 
     entry: Entry
+    step: Step  # that made it, or that made the real call which it follows from
     budget: TurnBudget
     messages: list[Any]
     tenant: str | None
@@ -119,7 +121,8 @@ class GuessedPass:
             return
         budget.requests.append(entry)
         under = self.overlaps.sending(call, entry)
-        self.turns[entry] = Turn(entry, budget, adapter.messages, call.scope.tenant, call.superstep, under)
+        step, tenant = self.turn.step, call.scope.tenant
+        self.turns[entry] = Turn(entry, step, budget, adapter.messages, tenant, call.superstep, under)
         self.sent_a_request = True
 
 

@@ -103,7 +103,7 @@ class TurnScheduler(Scheduler):
                 budget.agent.guesser.note_reads(self._declared_tools(step.invocation))
             self._latest, budget.needed_requests = budget, budget.needed_requests + (not call.retaken)
             messages = list(cast(ChatCall, request.adapter).messages)
-            turn = Turn(call.entry, budget, messages, step.scope.tenant, step.invocation.loop.step)
+            turn = Turn(call.entry, step, budget, messages, step.scope.tenant, step.invocation.loop.step)
             turn = self._turns.setdefault(call.entry, turn)
             turn.messages, turn.real = messages, True
             self._request_guesses()

@@ -130,7 +130,13 @@ class StockScheduler(TurnScheduler):
                 if not self._guesses_due:
                     self._is_free({"name": name, "args": arguments})
 
+    def _is_the_loops(self, turn: Turn) -> bool:
+        """A tool may run another agent, with the same tools but middleware, gates or a tenant of its own."""
+        return turn.step.invocation is self._loop.invocation and turn.step.name == self._loop.model_step
+
     def _preview(self, turn: Turn, calls: list[dict[str, Any]]) -> bool:
+        if not self._is_the_loops(turn):
+            return super()._preview(turn, calls)
         if not all(map(self._is_free, calls)):
             return turn.real and super()._preview(turn, calls)
         return self._propose_reads(turn, calls, self._guessed(turn, calls)) is not None
@@ -143,8 +149,9 @@ class StockScheduler(TurnScheduler):
 
     def _follow(self) -> bool:
         """Go on from each answer that is supposed, or that an overlapped request has had."""
-        supposed, sent = self._overlaps.open(), False
-        for turn in [turn for turn in list(self._turns.values()) if not turn.followed]:
+        supposed, turns = self._overlaps.open(), list(self._turns.values())
+        sent = any(turn.entry in supposed and not self._is_the_loops(turn) for turn in turns) and super()._follow()
+        for turn in [turn for turn in turns if self._is_the_loops(turn) and not turn.followed]:
             if supposition := supposed.get(turn.entry):
                 sent |= self._go_on(turn, supposition.message)
             elif turn.entry.view and turn.entry.usable and not turn.real and any(one.open for one in turn.under):
