@@ -6,6 +6,7 @@ returned, and is made once for each shape of run and state of the source. `trace
 | Module | Job |
 |---|---|
 | `opening` | All that a run itself touches |
+| `allowance` | How much time the whole process gives them |
 | `rehearse` | Whether a run is worth one, and which settings to try |
 | `evaluator` | One pass: it takes the branches that the run took, and notes which functions are in the way |
 | `matching` | Pairs the predicted calls with the run's spans, and works out what each would have waited for |

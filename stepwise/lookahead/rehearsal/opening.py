@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
+from stepwise.lookahead.rehearsal.allowance import ALLOWANCE
 from stepwise.lookahead.rehearsal.rehearse import rehearse
 from stepwise.lookahead.simulate.walk import Superstep
 from stepwise.run.channels import state_keys
@@ -29,5 +30,5 @@ class Opening:
         """The run has finished, with the scout awake to its end."""
         run, start, requests = self._run, self._start, {call.span.id: call.request for call in calls}
 
-        if start and not run.faults:
+        if start and not run.faults and ALLOWANCE.reserve():
             store.rehearser.submit(partial(rehearse, run, start, requests))

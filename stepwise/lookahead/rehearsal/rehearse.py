@@ -10,28 +10,29 @@ import copy
 import dataclasses
 import hashlib
 import os
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from stepwise.calls.spec import CallSpec
 from stepwise.calls.table import CallTable
 from stepwise.libraries import handlers
 from stepwise.lookahead.governor import BUSY, GOVERNOR
 from stepwise.lookahead.record import GraphRecord
+from stepwise.lookahead.rehearsal.allowance import ALLOWANCE
 from stepwise.lookahead.rehearsal.evaluator import RehearsingEvaluator
 from stepwise.lookahead.rehearsal.matching import Matching, real_calls
 from stepwise.lookahead.simulate import supersteps
-from stepwise.lookahead.simulate.evaluator import Overtaken
+from stepwise.lookahead.simulate.evaluator import Overtaken, Surveys
 from stepwise.lookahead.simulate.passes import Simulator
 from stepwise.lookahead.simulate.prediction import Prediction
 from stepwise.lookahead.simulate.walk import Superstep, walk_from
 from stepwise.lookahead.tracking import Tracker
 from stepwise.run.state import Run
 from stepwise.scout.state import StepContext
+from stepwise.scout.values import OverBudget
 from stepwise.settings.options import Settings
 from stepwise.trace import rehearsals
 from stepwise.trace.decisions import offers
@@ -39,7 +40,6 @@ from stepwise.trace.model import Span, Trace
 from stepwise.trace.rehearsals import Declarable, Rehearsal, RunShape, Variant
 
 CPU_S = 1.0
-DELAY_OF_EXIT_S = {"on": 0.15, "observe": 2.0}
 MAX_SPANS = 400
 LEAST_SLACK_MS = 20
 MAX_CANDIDATES = 3
@@ -49,17 +49,35 @@ LIFTABLE = {"effect", "not-understood", "handler", "undecided", "new-destination
 
 
 def rehearse(run: Run, start: Superstep, requests: dict[int, CallSpec]) -> None:
-    """Store a rehearsal of a run that began at `start`, unless it could show nothing new."""
+    """Store a rehearsal of a run that began at `start`, with time that was reserved from the allowance."""
+    began = time.thread_time()
+    try:
+        _rehearse(run, start, requests)
+    except (Overtaken, OverBudget, OSError):  # the trace store says if this folder cannot be written
+        pass
+    except Exception:  # the run is over, so the app is free to change or close what the scout is looking at
+        if run.settings.strict:
+            raise
+    finally:
+        ALLOWANCE.settle(spent_s := time.thread_time() - began)
+        GOVERNOR.spent_s += spent_s
+
+
+def _rehearse(run: Run, start: Superstep, requests: dict[int, CallSpec]) -> None:
+    """It is left out if it could show nothing new."""
     trace, home = run.recorder.trace, run.settings.home
-    if not _has_slack(trace) or GOVERNOR.load() >= BUSY:
+    if not _has_slack(trace) or _is_in_the_way(run.settings):
         return
     shape, stamp = RunShape(trace), _stamp(trace, run.settings)
     if (known := rehearsals.load(home, shape)) and known.stamp == stamp:
         return
-    with suppress(Overtaken, OSError):  # the trace store says if this folder cannot be written
-        passes = _Passes(run, start, requests, shape)
-        candidates, variants = passes.all()
-        rehearsals.save(home, shape, Rehearsal(1, stamp, candidates, variants, passes.step_ms))
+    passes = _Passes(run, start, requests, shape)
+    candidates, variants = passes.all()
+    rehearsals.save(home, shape, Rehearsal(1, stamp, candidates, variants, passes.step_ms))
+
+
+def _is_in_the_way(settings: Settings) -> bool:
+    return GOVERNOR.load() >= BUSY or ALLOWANCE.delays_exit(settings.mode)
 
 
 def _has_slack(trace: Trace) -> bool:
@@ -97,6 +115,7 @@ class _Passes:
         step_ms: the CPU time for each step with calls, in the quickest pass. The first also pays for imports.
         _taken: the conditions that are thought to have been true in it.
         _within: by a function's bare name, the spans of its calls. A pass that declares it does not see those.
+        _surveys: in place of the process's, which would keep this run's context alive under settings that no run has.
     """
 
     def __init__(self, run: Run, start: Superstep, requests: dict[int, CallSpec], shape: RunShape) -> None:
@@ -110,15 +129,13 @@ class _Passes:
         self._taken: frozenset[str] = frozenset()
         self.step_ms = CPU_S * 1000
         self._within: dict[str, set[int]] = {}
-        self._give_up_at: float | None = None  # set once the process is ending
+        self._surveys: Surveys = WeakKeyDictionary()
 
     def _give_way(self) -> None:
-        """Leave most of the GIL to any run in progress, and give up if the process has waited a while to end."""
+        """Leave most of the GIL to any run in progress, and give up if the process is busy or waiting to end."""
         GOVERNOR.give_way()
-        if not threading.main_thread().is_alive():
-            self._give_up_at = self._give_up_at or time.monotonic() + DELAY_OF_EXIT_S[self._start.settings.mode]
-            if time.monotonic() > self._give_up_at:
-                raise Overtaken
+        if _is_in_the_way(self._start.settings):
+            raise Overtaken
 
     def all(self) -> tuple[list[Declarable], list[Variant]]:
         plain = self._pass([], speculate=False)
@@ -178,6 +195,7 @@ class _Passes:
         tracker = Tracker(run, GraphRecord())
         r = RehearsingEvaluator(tracker, self._deadline - time.thread_time(), self._steps, self._taken, self._give_way)
         r.context = StepContext(handler_verdicts=r.cache.handler_verdicts, loop=run.loop)
+        r.surveys = self._surveys
         r.position.busy = True  # so that no step is taken to run early as a whole
         # A walk changes its triggers, so each gets a copy. No step has begun, so the counts stay as they are.
         start = dataclasses.replace(

@@ -13,7 +13,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
@@ -41,6 +41,7 @@ from stepwise.settings.options import Settings
 from stepwise.trace.decisions import scout as reasons
 
 T = TypeVar("T")
+Surveys = MutableMapping[Any, dict[Hashable, Any]]  # by node; see `surveys`
 MAX_UNSTARTED = 96
 PATIENCE_IN_DOUBT = 150  # fuel; see `consider_leaving`
 
@@ -107,7 +108,10 @@ class RunEvaluator(Evaluator):
         cache: what earlier passes kept.
         previewing: this pass uses the tool calls of answers that are still streaming.
         task, pacing: see `TaskState` and `Pacing`.
+        surveys: where it caches those, if not for the whole process.
     """
+
+    surveys: Surveys | None = None
 
     def __init__(
         self,

@@ -52,7 +52,7 @@ _known: weakref.WeakKeyDictionary[Any, dict[Hashable, _CachedSurvey[Any]]] = wea
 
 def surveyed(r: RunEvaluator, node: Any, key: Hashable, survey: Callable[[], T]) -> T:
     """The cached result of `survey`, which must leave the heap as it found it."""
-    found = _known.setdefault(node, {})
+    found: dict[Hashable, _CachedSurvey[T]] = (_known if r.surveys is None else r.surveys).setdefault(node, {})
     if (known := found.get(key)) is None or not known.holds(r):
         config = runnables.config_of(r)
         config = config | {"metadata": dict.fromkeys(config["metadata"], Unknown())}  # it differs from run to run

@@ -17,6 +17,7 @@ import stepwise
 from stepwise.cli.app import app
 from stepwise.graph.explain import explain
 from stepwise.lookahead.rehearsal import rehearse
+from stepwise.lookahead.rehearsal.allowance import ALLOWANCE
 from stepwise.report.suggest import suggestion
 from stepwise.trace import rehearsals, store
 from stepwise.trace.model import Needs
@@ -35,6 +36,7 @@ def any_gain_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(suggestion, "LEAST_SHARE", 0)
     monkeypatch.setattr(rehearse, "CPU_S", 30)
     monkeypatch.setattr(rehearse, "BUSY", float("inf"))
+    ALLOWANCE.reset()
 
 
 @pytest.fixture
