@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from stepwise.calls.keys import key_of
+from stepwise.calls.keys import key_of, quick_digest
 
 _TRACE_HEADER = re.compile(
     r"traceparent|tracestate|b3|x-b3-\w+|uber-trace-id|sentry-trace|x-amzn-trace-id|x-cloud-trace-context"
@@ -38,7 +38,8 @@ class Destination(NamedTuple):
     @classmethod
     def of(cls, host: str | None, *sender: Any, model: str | None = None) -> Destination:
         """Raises `Unkeyable` if `sender` holds code, which could send as anyone."""
-        return cls(host, key_of(*sender), model)
+        key = quick_digest(sender)
+        return cls(host, key if type(key) is bytes else key_of(sender), model)
 
     def without_model_at_a_provider(self) -> Destination:
         """A routed call keeps its model, since its endpoints may be gateways."""

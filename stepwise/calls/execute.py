@@ -112,7 +112,7 @@ class Execution:
         if not (self.host and self.departure):
             return
         if entry.early:
-            self.host.early.discard(entry.done)
+            self.host.early.discard(entry)
         served = entry.work.served  # the time of a call that we held or sent elsewhere says nothing of its host
         held = request.pooled or entry.answered_early or (served and (served.tier or served.held_ms or served.endpoint))
         # Overlapped turns end one tool's time apart, which would look like a queue.
@@ -156,7 +156,7 @@ def _is_the_calls_own(error: BaseException, entry: Entry) -> bool:
 def start_early(here: CallContext, entry: Entry, send: Callable[[], Any], variables: Context) -> None:
     """Start a call that the real run has not reached."""
     host = hosts.host(entry.request.host, pooled=entry.request.pooled)
-    host.early.add(entry.done)
+    host.early.add(entry)
     host.early_started += 1
     io = ASYNC if entry.request.is_async else SYNC
     execution = Execution(io, here, entry)

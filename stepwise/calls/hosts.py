@@ -10,9 +10,9 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future
 from typing import NamedTuple
 
+from stepwise.calls.table import Entry
 from stepwise.runtime import forks
 from stepwise.runtime.cooldown import CoolDown
 
@@ -36,7 +36,7 @@ class Host:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.early: set[Future[None]] = set()
+        self.early: set[Entry] = set()  # its early calls in flight
         self.early_started = 0
         self.flying = 0
         self.repeating = 0  # real calls that wait to be sent again

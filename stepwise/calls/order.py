@@ -7,8 +7,7 @@ the order here, and the gateway reads it to keep an early call behind those whos
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -29,12 +28,16 @@ class CallOrder:
     def __init__(self) -> None:
         self._calls: Sequence[OrderedCall] = ()
         self.limited = False  # the run has a `max_concurrency`, so a call that waits keeps another from starting
-        self.changed: Future[None] = Future()  # replaced each time
+
+    @property
+    def changed(self) -> Future[None]:
+        """Done at the next `publish`. It is made on demand, since nobody waits in most runs."""
+        changed: Future[None] = vars(self).setdefault("_changed", Future())
+        return changed
 
     def publish(self, calls: Sequence[OrderedCall], *, limited: bool = False) -> None:
         self._calls, self.limited = calls, limited
-        changed, self.changed = self.changed, Future()
-        with suppress(InvalidStateError):  # the run ended at this moment, on another thread
+        if changed := vars(self).pop("_changed", None):
             changed.set_result(None)
 
     def before(self, entry: Entry) -> list[OrderedCall] | None:

@@ -165,6 +165,10 @@ class CallTable:
         overtaken = invalidated_by and writes.since(entry.began, entry.resources)
         return entry.usable and entry.count == self.counts[invalidated_by] and not overtaken
 
+    def changes(self) -> tuple[int, int]:
+        """A value that stays the same for as long as no fresh entry can have become stale."""
+        return self.counts[Effect.MEMORY], writes.latest
+
     def find(self, request: CallSpec, claimed: Container[Entry] = (), wanted: Entry | None = None) -> Entry | None:
         """The entry that a call with this request would take now."""
         if not (entries := self.entries.get(request.key or b"")):

@@ -15,16 +15,17 @@ MAX_RESOURCES = 10_000
 NO_WRITE = nullcontext()
 
 now = itertools.count(1).__next__  # a logical clock
+latest = 0  # when any resource was last written to
 _last_write: dict[Hashable, int] = {}
 _forgotten_at = 0  # any resource may have been written to until then
 
 
 def note(resource: Hashable) -> None:
-    global _forgotten_at
+    global _forgotten_at, latest
     if len(_last_write) >= MAX_RESOURCES:
         _forgotten_at = now()
         _last_write.clear()
-    _last_write[resource] = now()
+    _last_write[resource] = latest = now()
 
 
 def to(resource: Hashable | None) -> AbstractContextManager[None]:

@@ -77,7 +77,8 @@ def _call(r: Evaluator, model: Any, value: Any, mode: Mode, kwargs: dict[str, An
         return _pending(r.needs(value))
     try:
         _check_long_history(r, value)
-        model, value, stop, kwargs = r.real((model, value, stop, kwargs), carry=True)
+        value, stop, kwargs = r.real((value, stop, kwargs), carry=True)
+        model = r.real(model, carry=True)
     except Pending as pending:
         call = ChatCall(model, (), None, _known(r, kwargs), streamed=False)
         destinations = None if id(vars(model)) in r.heap.overlay else call.destinations()

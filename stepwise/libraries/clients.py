@@ -8,16 +8,16 @@ import types
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from itertools import chain, compress, repeat
-from operator import is_not
+from operator import is_, is_not
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from stepwise.calls.context import CallContext
 from stepwise.calls.destinations import Destination, identifying, is_personal
 from stepwise.calls.gateway import Gateway
-from stepwise.calls.keys import REDUCERS, Unkeyable, digest_of, is_flat, key_of, key_or_none
+from stepwise.calls.keys import REDUCERS, Unkeyable, digest_of, is_flat, key_of, key_or_none, quick_digest
 from stepwise.runtime.errors import StepwiseError
 from stepwise.runtime.urls import KEEP_WARM_S, host_of
 from stepwise.scout import rules
@@ -116,8 +116,12 @@ class ClientDigests(dict[int, bytes]):
         return self[id(client)]
 
     def settings_of(self, model: Any) -> Any:
+        """For a key that stays in this process."""
         name, settings = settings_of(model)
-        return name, settings | {root: self.of(settings[root]) for root in _ROOT_CLIENTS if root in settings}
+        for field in compress(list(settings), map(is_, [*map(type, settings.values())], repeat(SecretStr))):
+            settings[field] = settings[field].get_secret_value()
+        roots = {root: self.of(settings[root]) for root in _ROOT_CLIENTS if root in settings}
+        return quick_digest((name, settings | roots))
 
 
 def _sdk_digest(client: Any) -> bytes:
@@ -155,13 +159,18 @@ def _is_the_librarys(name: str, module: str) -> bool:
     return is_framework(module) and not (in_process or module.startswith("unittest"))
 
 
-def _http_client(client: Any) -> Any:
+def check_no_hooks(client: Any) -> None:
+    """Raises `Unkeyable` if code of the app's takes part in what an httpx client sends."""
     hooks = chain.from_iterable(client._event_hooks.values())
     for part in (client, client._transport, client._auth, *client._mounts.values(), *hooks):
         if part is not None:
             _check_no_hook(part)
     if "send" in vars(client):
         raise Unkeyable("an HTTP client whose send method was replaced")
+
+
+def _http_client(client: Any) -> Any:
+    check_no_hooks(client)
     headers = [(name, value) for name, lowered, value in client._headers._list if lowered not in _USUAL_HEADERS]
     # The server may change its own cookies with every reply, so only those that the app set are part of a key.
     cookies = [(each.name, each.value) for each in _cookies(client) if not each.domain_specified and not each.domain]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import marshal
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,15 @@ def of_result(value: Any) -> Any:
     """A deep copy of a model's result."""
     cls = type(value)
     if cls in (ChatResult, ChatGeneration, AIMessage) and not (value.__pydantic_extra__ or value.__pydantic_private__):
-        return _with_fields(value, _of_container(vars(value), of_result))
+        return _with_fields(value, of_result(vars(value)))
+    if issubclass(cls, str):
+        return value
+    if cls is dict:
+        try:
+            if (twin := marshal.loads(marshal.dumps(value))) == value:  # it would turn a numpy number into bytes
+                return twin
+        except ValueError:  # it holds more than built-in data
+            pass
     return _of_container(value, of_result) if cls in (dict, list) else copy.deepcopy(value)
 
 

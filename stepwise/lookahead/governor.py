@@ -121,7 +121,8 @@ class Governor:
         with self._lock:
             if min(self.runs, len(self._arrivals)) < SURGE_RUNS:
                 return False
-            return sum(cpu_s for _, cpu_s in self._arrivals) > SURGE_CORES * (clock.monotonic() - self._arrivals[0][0])
+            (since, _), *later = self._arrivals
+            return sum(cpu_s for _, cpu_s in later) > SURGE_CORES * (clock.monotonic() - since)
 
     def allows(self, costs: Costs, *, probing: bool) -> bool:
         """Whether a graph's look-ahead is worth its CPU now. A probe, made to measure that, needs only some room."""

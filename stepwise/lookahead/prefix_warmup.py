@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from concurrent.futures import Future
 from functools import partial
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from stepwise.calls.order import order_of
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from stepwise.run.state import Run
 
 MOST_IN_A_RUN = 32
+_HAS_PREFIX = attrgetter("request.has_prefix")
 
 
 class PrefixWarmup:
@@ -32,7 +34,7 @@ class PrefixWarmup:
         self._order.publish(calls, limited=limited)
         if self.run.table.closed:
             self._order.publish(())
-        due = [call for call in calls if call.request.has_prefix and call.behind and not (call.held or call.made)]
+        due = [call for call in filter(_HAS_PREFIX, calls) if call.behind and not (call.held or call.made)]
         for call in due:
             if call.uid not in self._started and len(self._started) < MOST_IN_A_RUN and not self.run.table.closed:
                 request = call.request.adapter.known_prefix()

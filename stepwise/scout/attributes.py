@@ -51,6 +51,7 @@ _METHODS = (
     types.WrapperDescriptorType,
     functools._lru_cache_wrapper,
 )
+MAY_HOLD_IDS = ("id", "response_metadata", "model_dump", "dict")
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
@@ -65,7 +66,7 @@ def find(r: Evaluator, obj: Any, name: str) -> Any:
     """The attribute: MISSING if there is none, an `absent` unknown if there may be none."""
     if r.tape:
         r.tape.touch(obj)
-    if name not in ("id", "response_metadata", "model_dump", "dict"):
+    if name not in MAY_HOLD_IDS:
         return _find(r, obj, name)
     r.found.uses_ids, value = True, _find(r, obj, name)
     return drawn_id(value) if type(value) is str and value.startswith(tuple(DRAWN_IDS)) else value
@@ -94,9 +95,12 @@ def _find(r: Evaluator, obj: Any, name: str) -> Any:
 
 def _inherited(r: Evaluator, cls: type, name: str, after: type | None = None) -> Any:
     bases = cls.__mro__[cls.__mro__.index(after) + 1 :] if after in cls.__mro__ else cls.__mro__
+    boxes = r.heap.boxes
     for base in bases:
+        if name not in base.__dict__ and id(base) not in boxes:
+            continue
         found = base.__dict__.get(name, MISSING)
-        if id(base) in r.heap.boxes or (found is not MISSING and _is_variable(base, found)):
+        if id(base) in boxes or _is_variable(base, found):
             found = r.heap.read(r.heap.box(base), name).get(name, MISSING)
         if found is not MISSING:
             return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from contextvars import Context
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from stepwise.calls.spec import CallSpec, Effect
@@ -103,6 +104,10 @@ class PredictedCall:
     scope: Scope = UNSET
     after: Earlier = field(default_factory=dict)
 
+    def __copy__(self) -> PredictedCall:
+        """Each run copies its plan's, and `copy` is slow on slots."""
+        return PredictedCall(*_CALL_FIELDS(self))
+
 
 # The calls that the real run makes before some point, and that a call there may have to wait for: the last of each
 # sort, or all where they run side by side. It is never changed in place.
@@ -148,3 +153,9 @@ class StepAnalysis:
     forked: bool = False  # one of its branches was undecided
     reads: set[Any] | None = None  # the keys of the state that it looks up, if it was evaluated to its end
     emits: int = 0  # how many things it runs that report to callbacks, itself included if it is a step
+
+    def __copy__(self) -> StepAnalysis:
+        return StepAnalysis(*_ANALYSIS_FIELDS(self))
+
+
+_CALL_FIELDS, _ANALYSIS_FIELDS = (attrgetter(*cls.__dataclass_fields__) for cls in (PredictedCall, StepAnalysis))

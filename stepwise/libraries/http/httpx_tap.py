@@ -12,7 +12,7 @@ from operator import itemgetter
 from typing import Any, cast
 
 from stepwise.calls.context import Abandon, CallContext, at
-from stepwise.calls.keys import Unkeyable, key_of
+from stepwise.calls.keys import Unkeyable
 from stepwise.libraries import clients, patching
 from stepwise.libraries.http import replies, sending, wire
 from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest, headers_for, seconds
@@ -23,7 +23,8 @@ from stepwise.scout.evaluator import Evaluator
 from stepwise.scout.values import Awaitable, NotUnderstood, Pending, Unknown
 from stepwise.trace.decisions import scout as reasons
 
-_NAME_AND_VALUE = itemgetter(1, 2)  # httpx keeps each header's name as written, then in lower case
+# httpx keeps each header's name as written, then in lower case, then its value.
+_AS_WRITTEN, _NAME_AND_VALUE = itemgetter(0, 2), itemgetter(1, 2)
 _REQUEST_OPTIONS = {"params", "headers", "timeout", "json", "content", "data"}
 
 
@@ -126,7 +127,8 @@ def _wire(library: Any, transport: Any, request: Any, *, streamed: bool | None) 
     tls = vars(transport).get("stepwise_tls", id(transport)) if url.startswith("https:") else None
     setup = tls, str(getattr(pool, "_proxy_url", "")), getattr(pool, "_uds", None)
     body = request.stream._stream if isinstance(request.stream, library.ByteStream) else None
-    headers, timeout_s = request.headers.raw, seconds(request.extensions.get("timeout", {}).get("read"))
+    headers = [*map(_AS_WRITTEN, request.headers._list)]
+    timeout_s = seconds(request.extensions.get("timeout", {}).get("read"))
     if logins := getattr(pool, "_proxy_headers", None):
         headers = [*headers, *logins]
     return WireRequest(library.__name__, request.method, url, headers, setup, body, timeout_s, streamed=streamed)
@@ -234,7 +236,7 @@ def _request(name: str, r: Evaluator, client: Any, method: Any, url: Any, *, onc
         if type(client) is Unknown or set(given) - _REQUEST_OPTIONS or client.auth or clients.changed(r, client):
             return r.effect(reasons.HTTP_OPTIONS)
         try:
-            key_of(client)
+            clients.check_no_hooks(client)
             timeout = r.real(given.pop("timeout", client.timeout), carry=True)
             verb, address, given = r.real((method, url, given))
         except Unkeyable as problem:

@@ -121,10 +121,10 @@ async def _wait_to_repeat(
 
 async def _let_early_calls_end(io: BlockingIO, here: CallContext, host: hosts.Host, patience_s: float) -> None:
     """Wait for the host's early calls. A host that takes one call at a time would refuse the repeat too."""
-    now, own = clock.monotonic(), {entry.done for entry in here.step.run.table.unjoined()}
-    for done in list(host.early):
-        limit_s = patience_s if done in own and not blocks_a_loop(io) else min(patience_s, OTHER_RUNS_S)
-        await io.wait(done, now + limit_s - clock.monotonic())
+    now, own = clock.monotonic(), set(here.step.run.table.unjoined())
+    for entry in list(host.early):
+        limit_s = patience_s if entry in own and not blocks_a_loop(io) else min(patience_s, OTHER_RUNS_S)
+        await io.wait(entry.done, now + limit_s - clock.monotonic())
 
 
 def _retry_after_s(client: HttpLibrary, response: Any) -> float:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import threading
+from collections import deque
 from collections.abc import Hashable
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 from stepwise.calls.table import Entry
 from stepwise.lookahead.launcher import Launcher
@@ -37,8 +38,10 @@ class Follower:
             call.after = {sort: tuple(map(self._calls.__getitem__, found)) for sort, found in call.after.items()}
         self._unfilled = {one.call: one for one in plan.calls if one.recipe}
         self._filled: list[PredictedCall] = []
-        self._open: list[PredictedCall] = []  # those of them that the real run has not yet made and had answered
+        self._pending: dict[PredictedCall, PredictedCall] = {}  # those of them with no answer, each with the plan's
         self._answers: dict[PredictedCall, Entry] = {}  # where each known answer came from
+        self._changes = self.table.changes()  # when those were last known to be fresh
+        self._ahead = deque(self._calls.values())  # from the first that the real run has not got past
         self._checks_passed = 0
         self._known = -1  # how many values were known when calls were last filled in
         calls = list(self._calls.values())
@@ -68,42 +71,47 @@ class Follower:
         return twin
 
     def advance(self, *, launch: bool = True) -> None:
+        self._check_answers()
         self._take_answers()
-        if self._known != len(self.values.known):
+        while self._known != len(self.values.known):
             self._known = len(self.values.known)
             try:
                 self._fill()
             except Raised as raised:
                 raise Departure from raised
-        if launch and None in map(_ENTRY, self._open):
+            self._take_answers()  # the scout may have started one of those calls
+        if launch and None in map(_ENTRY, self._pending):
             self._note_who_waits()
             self.launcher.launch(self.prediction, lambda: not (self.left or self.values.tracker.stopped))
-            if self._has_new_answers():
-                self._take_answers()  # it shares an answer that is there already
-                if self._known != len(self.values.known):
-                    self.advance()
+            self._take_answers()  # one may share an answer that is there already
+            if self._known != len(self.values.known):
+                self.advance()
         if any(map(self.values.has, self.plan.exits)):
             raise Departure
 
-    def _has_new_answers(self) -> bool:
-        """Its sender sets an entry's `view` a moment before `ended`, and only then can the answer be taken."""
-        for call in self._open:
-            if (entry := call.entry) and entry.ended and entry.view and call not in self._answers:
-                return True
-        return False
+    def _check_answers(self) -> None:
+        """Depart unless the real run has got, or is still going to get, each answer that formulas have used."""
+        if [*map(_ENTRY, self._answers)] != [*self._answers.values()]:
+            raise Departure
+        if self._changes != (changes := self.table.changes()):
+            self._changes = changes
+            for call, entry in self._answers.items():
+                self._check_fresh(call, entry)
+
+    def _check_fresh(self, call: PredictedCall, entry: Entry) -> None:
+        if not call.made and entry.usable and not self.table.fresh(entry):
+            raise Departure  # a write has overtaken it
 
     def _take_answers(self) -> None:
-        for call in self._open.copy():
-            if (entry := call.entry) is None or not entry.ended:
-                continue
-            if self._answers.get(call, entry) is not entry or (entry.error is not None and entry.takers + entry.usable):
+        """Its sender sets an entry's `view` a moment before `ended`, and only then can the answer be taken."""
+        for call in [call for call in self._pending if call.entry and call.entry.ended]:
+            entry = cast("Entry", call.entry)
+            if entry.error is not None and entry.takers + entry.usable:
                 raise Departure
-            if not call.made and entry.usable and not self.table.fresh(entry):
-                raise Departure  # a write has overtaken it
-            if entry.view and call not in self._answers:
+            self._check_fresh(call, entry)
+            if entry.view:
                 self._answers[call], call.answer, self.values.known[call.uid] = entry, entry.view, entry.view[0]
-            if call.made and call.entry is entry and call in self._answers:
-                self._open.remove(call)
+                del self._pending[call]
 
     def _fill(self) -> None:
         values, checks = self.values, self.plan.checks
@@ -114,10 +122,6 @@ class Follower:
         for planned in [one for one in self._unfilled.values() if known >= one.needs]:
             del self._unfilled[planned.call]
             self._fill_in(planned)
-        if self._has_new_answers():
-            self._take_answers()  # the scout had started it
-            self._known = len(values.known)
-            self._fill()
 
     def _fill_in(self, planned: PlannedCall) -> None:
         assert planned.recipe and planned.checks <= self._checks_passed
@@ -131,7 +135,7 @@ class Follower:
             claimed = set(map(_ENTRY, self._filled))
             call.request, call.entry = request, self.table.find(request, claimed)
         self._filled.append(call)
-        self._open.append(call)
+        self._pending[call] = planned.call
 
     def _earlier_requests(self, call: PredictedCall, request: Any) -> dict[tuple[str, Hashable], Any]:
         """The plan's pass did not know which earlier requests are equal to this one, or go to its host."""
@@ -144,9 +148,14 @@ class Follower:
 
     def _note_who_waits(self) -> None:
         """A call goes early only if the real run has something to wait for before it gets there."""
-        waits, untaken = self.plan.slow, 0
-        for planned, call in self._calls.items():
-            call.behind = planned.behind and waits
-            ended = call.entry is not None and call.entry.ended
-            untaken += ended and not call.made
-            waits = waits or not ended or untaken > 1
+        ahead = self._ahead
+        while ahead and ahead[0].made and ahead[0].entry and ahead[0].entry.ended:
+            ahead.popleft()
+        reached, untaken = [], 0
+        for call in () if self.plan.slow else ahead:
+            reached.append(call)
+            untaken += not call.made
+            if not (call.entry and call.entry.ended) or untaken > 1:
+                break
+        for call, planned in self._pending.items():
+            call.behind = planned.behind and call not in reached

@@ -11,19 +11,23 @@ import copy
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from stepwise.calls.keys import is_flat
 from stepwise.calls.spec import CallSpec
+from stepwise.lookahead.plans.compiled import PlainOperations, compiled
 from stepwise.lookahead.simulate.cache import PassCache
 from stepwise.lookahead.simulate.evaluator import RunEvaluator
 from stepwise.lookahead.simulate.walk import Superstep
 from stepwise.lookahead.tracking import Tracker
 from stepwise.scout import calling, expressions, statements
 from stepwise.scout.concrete import Settle
+from stepwise.scout.evaluator import Evaluator
 from stepwise.scout.findings import Site, StepAnalysis
 from stepwise.scout.frames import Frame
 from stepwise.scout.heap import Heap
+from stepwise.scout.kinds import SCALARS
 from stepwise.scout.state import EvaluationMode, StepContext
 from stepwise.scout.values import MISSING, Needs, NotUnderstood, OverBudget, Raised, Unknown
 
@@ -53,16 +57,23 @@ class FormulaEvaluator(RunEvaluator):
         self.answer: Callable[[CallSpec, Callable[[Needs], Any]], Any] | None = None
         self.rest: tuple[Callable[[Any, Any], Any], Any] | None = None  # see `after_call`, and what that gave
 
-    def begin(self, place: Place) -> None:
-        """Get ready for another formula. The last one ended with nothing held, stored or in doubt."""
-        self.heap, self.found, self.answer, self.rest = Heap(), StepAnalysis(), None, None
-        self.copies, self.mode = {}, place.mode.__copy__()
-        self.location.site, self.location.frames, self.locals.package = place.site, [], place.package
+    def clear(self) -> None:
+        """Get ready for another formula's templates. The last one ended with nothing held, stored or in doubt."""
+        self.heap, self.copies = Heap(), {}
         self.budget.fuel_limit = self.budget.fuel + MAX_FUEL
+
+    def go_to(self, place: Place) -> None:
+        """Get ready to evaluate code."""
+        self.found, self.answer, self.rest, self.mode = StepAnalysis(), None, None, place.mode.__copy__()
+        self.location.site, self.location.frames, self.locals.package = place.site, [], place.package
         self.context = self.values.context_at(place.surroundings, self)
 
     def pause(self) -> None:
         """A formula is too short to give way."""
+
+    def real(self, value: Any, *, carry: bool = False) -> Any:
+        """Most formulas store nothing, and nobody asks what they looked at, so built-in data needs no walk."""
+        return value if not self.heap.overlay and _is_built_in(value) else super().real(value, carry=carry)
 
     def likely(self, place: str) -> Any:
         return MISSING
@@ -90,11 +101,32 @@ class FormulaEvaluator(RunEvaluator):
         if stored or self.found.obstacles or any(self.position.hold):
             raise Departure
         self.location.frames = []
-        self.values.idle.append(self)
         return result
 
     def settled(self, work: Callable[[], Any]) -> Any:
         return self.outcome(lambda: made if type(made := work()) is str else Settle(self.heap).visit(made, 0))
+
+    def apart(self, place: Place, work: Callable[[Evaluator], Any]) -> Any:
+        """Do one part of a compiled expression. On a new heap, a store into what another part made is refused too."""
+        self.heap, self.copies = Heap(), {}
+        self.go_to(place)
+        return self.settled(partial(work, self))
+
+    def __enter__(self) -> FormulaEvaluator:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if kind is None:
+            self.values.idle.append(self)
+
+
+def _is_built_in(value: Any) -> bool:
+    cls = type(value)
+    if cls is dict:
+        value = [*value, *value.values()]
+    elif cls is not list and cls is not tuple:
+        return cls in SCALARS
+    return is_flat(value) or all(map(_is_built_in, value))
 
 
 Template = Callable[[FormulaEvaluator], Any]  # makes a value of the plan's pass anew, with one run's values in it
@@ -136,9 +168,12 @@ class PlanValues:
         except Raised:
             return self._computed.setdefault(formula, unknown)
 
-    def evaluator(self, place: Place) -> FormulaEvaluator:
+    def evaluator(self, place: Place | None = None) -> FormulaEvaluator:
+        """One to use in a `with` block. With no place it can only fill in templates."""
         r = self.idle.pop() if self.idle else FormulaEvaluator(self)
-        r.begin(place)
+        r.clear()
+        if place:
+            r.go_to(place)
         return r
 
     def context_at(self, around: Surroundings, r: FormulaEvaluator) -> StepContext:
@@ -197,8 +232,24 @@ class CodeFragment:
     def _templates(self) -> list[tuple[str, Template]]:
         return [*self.variables.items(), *((f"<{index}>", one) for index, one in enumerate(self.calls.values()))]
 
+    @cached_property
+    def _compiled(self) -> Callable[..., Any] | None:
+        return compiled(self._code, [name for name, _ in self._templates], self.namespace)
+
     def __call__(self, values: PlanValues) -> Any:
-        r = values.evaluator(self.place)
+        if function := self._compiled:
+            try:
+                with values.evaluator() as r:
+                    variables = [template(r) for _, template in self._templates]
+                    if not r.heap.overlay:  # or some object's content is only in the heap
+                        return function(PlainOperations(partial(r.apart, self.place)), *variables)
+            except (Exception, Raised):  # the scout will find the same error, if it is the code's own
+                pass
+            vars(self)["_compiled"] = None
+        with values.evaluator(self.place) as r:
+            return self._evaluated(r)
+
+    def _evaluated(self, r: FormulaEvaluator) -> Any:
         frame = Frame(r, self.namespace, self.file, {})
         frame.owner = self.owner
         for name, template in self._templates:
@@ -235,9 +286,8 @@ class Operation:
     operands: Template
 
     def __call__(self, values: PlanValues) -> Any:
-        r = values.evaluator(self.place)
-        operands = self.operands(r)
-        return r.settled(lambda: self.function(r, *operands))
+        with values.evaluator(self.place) as r:
+            return r.settled(partial(self.function, r, *self.operands(r)))
 
 
 @dataclass(eq=False)
@@ -256,11 +306,12 @@ class CallRecipe:
             requests.append(request)
             return pending(frozenset({self.uid}))
 
-        r, result = self._call(values, note)
+        with values.evaluator(self.place) as r:
+            result = self._call(r, note)
+            if r.rest and r.rest[1] is result:
+                values.rests[self] = r.rest[0]
         if not requests:
             raise Departure
-        if r.rest and r.rest[1] is result:
-            values.rests[self] = r.rest[0]
         return requests[0]
 
     def answer(self, values: PlanValues) -> Any:
@@ -268,14 +319,13 @@ class CallRecipe:
 
     def result(self, values: PlanValues) -> Any:
         """What the function returns, where that is not the answer itself."""
-        if rest := values.rests.get(self):
-            r = values.evaluator(self.place)
-            return r.outcome(lambda: rest(r, self.answer(values)))
-        r, result = self._call(values, lambda request, pending: self.answer(values))
-        return Settle(r.heap).visit(result, 0) if r.heap.is_plain(result) else result
+        with values.evaluator(self.place) as r:
+            if rest := values.rests.get(self):
+                return r.outcome(partial(rest, r, self.answer(values)))
+            result = self._call(r, lambda request, pending: self.answer(values))
+            return Settle(r.heap).visit(result, 0) if r.heap.is_plain(result) else result
 
-    def _call(self, values: PlanValues, answer: Any) -> tuple[FormulaEvaluator, Any]:
-        r = values.evaluator(self.place)
+    def _call(self, r: FormulaEvaluator, answer: Any) -> Any:
         function, args, kwargs = self.arguments(r)
         r.answer = answer
-        return r, r.outcome(lambda: calling.finished(r, calling.call(r, function, list(args), dict(kwargs))))
+        return r.outcome(lambda: calling.finished(r, calling.call(r, function, list(args), dict(kwargs))))

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 from stepwise.lookahead.guess_budget import Guesses
 from stepwise.scout.findings import Obstacle, PredictedCall, StepAnalysis
 from stepwise.scout.values import Needs
+
+_ENTRY, _KEY = attrgetter("entry"), attrgetter("request.key")
 
 
 @dataclass
@@ -38,11 +42,8 @@ class Prediction:
         return self.ended and not self.crossed and all(call.entry for call in self.calls)
 
     def unstarted(self) -> list[PredictedCall]:
-        return [
-            call
-            for call in self.calls
-            if call.request.key and not (call.entry or call.made or call.held or call.request.declined)
-        ]
+        calls = filterfalse(_ENTRY, filter(_KEY, self.calls))
+        return [call for call in calls if not (call.made or call.held or call.request.declined)]
 
     def due(self) -> set[Hashable]:
         return due(self.calls, self.waits)
