@@ -142,7 +142,6 @@ class Lookup:
             entry = self.arrival.entry
             if not self.arrival.own and (entry.span or not entry.early):
                 span.how = "merged"
-                entry.merged.append(span)
             else:
                 spans.copy_work(entry, span)
                 span.how = "early" if entry.early else "direct"

@@ -133,13 +133,19 @@ class CallAdapter:
         return None
 
 
+NO_ADAPTER = CallAdapter()
+
+
 @dataclass(slots=True)
 class CallSpec:
-    """One call, real or predicted. Its tap builds it whole. Only the fields under "Settled later" change after that."""
+    """One call, real or predicted. Its tap builds it whole. Only the fields under "Settled later" change after that.
+
+    Its adapter may be dropped once the step that made the call has ended.
+    """
 
     kind: Kind
     name: str
-    adapter: CallAdapter = CallAdapter()  # noqa: RUF009 - it has no state
+    adapter: CallAdapter = NO_ADAPTER
     _: KW_ONLY
 
     # What it asks

@@ -64,7 +64,6 @@ class Entry:
         self.resources, self.position = request.resources, request.position
         self.shareable = request.shared  # later takers may have its outcome too
         self.work = Span(0, None, request.kind, request.name, now, now, None, None)  # what was measured of it
-        self.merged: list[Span] = []  # of the later takers
         self.on_taken: list[Callable[[], object]] = []
         if early and request.streamed:
             self.stream = StreamBuffer()
@@ -106,7 +105,7 @@ class UnlistedEntry(Entry):
 
     def __init__(self, request: CallSpec) -> None:
         self.request, self.resources, self.position = request, request.resources, request.position
-        self.merged, self.on_taken = [], []
+        self.on_taken = []
 
 
 def _finish(done: Future[None]) -> None:

@@ -100,7 +100,7 @@ def is_noticeable(step: Span) -> bool:
 
 
 def _superstep(tracked: TrackedStep) -> int:
-    return int(tracked.step.task.config.get("metadata", {}).get("langgraph_step", 0))
+    return tracked.step.superstep
 
 
 def _used(analyses: list[StepAnalysis], expected: int, keys: Iterable[str]) -> Keys:

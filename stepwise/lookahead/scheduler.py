@@ -20,7 +20,7 @@ from weakref import WeakSet
 from langgraph.constants import START
 
 from stepwise.calls.context import CallContext
-from stepwise.calls.spec import Effect
+from stepwise.calls.spec import NO_ADAPTER, Effect
 from stepwise.calls.table import Entry
 from stepwise.lookahead.launcher import Launcher
 from stepwise.lookahead.pass_runner import HEAD_START_S, HURRIED_SUPERSTEPS, PassRunner
@@ -203,6 +203,8 @@ class Scheduler(PassRunner):
         if self.tracker.learning and tracked.analysis and not step.failed:
             branch_history.of(self.settings).record(step, tracked.analysis)
         tracked.checkpoint = tracked.resumed_from = None  # they hold the step's frames
+        if self.planner.follower and not self.settings.learn:
+            _drop_arguments(step.calls)
         if step.invocation.running and self.awake and not (self._all_started() or self.planner.advance()):
             self._request_pass(step)  # its siblings may take long
 
@@ -300,6 +302,14 @@ class Scheduler(PassRunner):
 
     def _all_started(self) -> bool:
         return any(prediction.complete for prediction in self.predictions[:1])
+
+
+def _drop_arguments(calls: list[ActualCall]) -> None:
+    """Free what only sending or taking a call needs. Kept to the run's end, it would double the collector's work."""
+    for call in calls:
+        if call.first and (entry := call.entry).released and call.span.got_ms is not None:
+            call.request.adapter = entry.request.adapter = NO_ADAPTER
+            entry.value = None
 
 
 def _copies_the_input(step: Step) -> bool:

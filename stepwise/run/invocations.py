@@ -21,7 +21,8 @@ from stepwise.run.annotations import Annotations
 from stepwise.run.compat import CONF, PUSH, GraphDrained
 from stepwise.run.entry import batch_size
 from stepwise.run.marker import Marked
-from stepwise.run.state import Invocation, Lookahead, LoopState, Run, Step
+from stepwise.run.snapshots import EndedTask, LoopState
+from stepwise.run.state import Invocation, Lookahead, Run, Step
 from stepwise.runtime.errors import StepwiseError
 from stepwise.runtime.sync_async import ASYNC, SYNC, BlockingIO, finish
 from stepwise.settings import scopes
@@ -117,6 +118,8 @@ def _begin_superstep(invocation: Invocation, loop: Any) -> None:
     _count_reducers(invocation)
     invocation.superstep_began_ms, invocation.pause = run.recorder.now(), None
     invocation.loop = LoopState.of(loop)
+    for step in invocation.steps.values() if run.lookahead.active else ():  # or else nothing keeps them
+        step.task = EndedTask.of(step.task) if step.finished else step.task
     steps, names, running = {}, set(), 0
     for id, task in loop.tasks.items():
         step = steps[id] = Step(invocation, task, _uid(invocation, task))

@@ -18,7 +18,6 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Container, Hashable
 from functools import cached_property
-from itertools import repeat
 from typing import Any, NamedTuple, Protocol, cast
 
 from stepwise.calls.context import Arrival, CallContext, WireWatcher
@@ -30,6 +29,7 @@ from stepwise.calls.table import CallTable, Entry
 from stepwise.libraries.threads import users_frames
 from stepwise.run.compat import CONF, CONFIG_KEY_RESUMING
 from stepwise.run.detached import Detached
+from stepwise.run.snapshots import LoopState
 from stepwise.runtime.errors import warn_once
 from stepwise.runtime.sync_async import Pause
 from stepwise.settings import scopes
@@ -181,25 +181,6 @@ class Run:
             self.fault(fault)
 
 
-class LoopState(NamedTuple):
-    """What we keep of LangGraph's loop. LangGraph frees the loop by counting references, so we hold none to it."""
-
-    nodes: dict[str, Any]
-    specs: dict[str, Any]
-    channels: dict[str, Any]
-    config: dict[str, Any]
-    cache: Any
-    interrupt_before: Any
-    interrupt_after: Any
-    step: int
-    stop: int
-    control: Any
-
-    @classmethod
-    def of(cls, loop: Any) -> LoopState:
-        return cls._make(map(getattr, repeat(loop), cls._fields, repeat(None)))
-
-
 class Invocation:
     """One live loop of a run: the graph that was invoked, or a subgraph inside one of its steps."""
 
@@ -279,6 +260,7 @@ class Step:
         self.invocation, self.run, self.task, self.caller = invocation, invocation.run, task, caller
         self.uid: tuple[Hashable, ...] = uid
         self.name: str = task.name
+        self.superstep = invocation.loop.step
         self.settings, self.max_concurrency = invocation.settings, invocation.max_concurrency
         self.gateway = invocation.gateway
         scope = caller.scope if caller else invocation.scope

@@ -20,7 +20,8 @@ from stepwise.lookahead.simulate import shared_memory, state
 from stepwise.lookahead.simulate.edges import Output, Shape, shape_of
 from stepwise.lookahead.simulate.evaluator import RunEvaluator
 from stepwise.run.compat import CONF, CONFIG_KEY_RUNTIME, PUSH
-from stepwise.run.state import Invocation, LoopState, Step
+from stepwise.run.snapshots import LoopState
+from stepwise.run.state import Invocation, Step
 from stepwise.scout import calling
 from stepwise.scout.concrete import Settle
 from stepwise.scout.findings import Obstacle, StepAnalysis
