@@ -1,7 +1,7 @@
 """Pools: requests and cost before and after, against the stand-in provider.
 
-uv run python -m tests.bench.pools            about a minute
-uv run python -m tests.bench.pools --llama    throughput on a real llama-server, one call at a time and pooled
+uv run python -m tests.bench.pools                            about a minute
+uv run python -m tests.bench.pools --llama [MODEL [TOKENS]]   throughput and energy on a real llama-server
 """
 
 import os
@@ -49,27 +49,52 @@ def loop(provider, form):
     )
 
 
-def llama():
+def joules():
+    """NVML's own count for all the GPUs, or None without one."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    devices = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return sum(map(pynvml.nvmlDeviceGetTotalEnergyConsumption, devices)) / 1000
+
+
+def llama(path=None, tokens="32"):
     from tests.gateway import models
     from tests.gateway.llama import Llama
 
-    server = Llama(models.make(), ["-np", "4", "-c", "4096"], common=())
-    model = server.client(max_tokens=32, extra_body={"ignore_eos": True})
+    server, written = Llama(path or models.make(), ["-np", "4", "-c", "4096"], common=()), 12 * int(tokens)
+    model = server.client(max_tokens=int(tokens), extra_body={"ignore_eos": True})
     graph = graph_of(lambda state: {"result": [model.invoke(f"Story {n}").content for n in range(12)]})
     endpoints = {"near": server.declared["endpoints"]["near"] | {"reserve": 0}}
+    ways = {
+        "plain": (graph, "interactive"),
+        "one at a time": (stepwise.wrap(graph, endpoints=endpoints, call_ahead=False), "interactive"),
+        "four slots filled": (stepwise.wrap(graph, endpoints=endpoints), "background"),
+    }
     try:
         model.invoke("Warm up")
-        for name, each in (("one at a time", graph), ("four slots filled", stepwise.wrap(graph, endpoints=endpoints))):
-            began = time.perf_counter()
-            assert len(together(each, [None], "invoke")[0][0]) == 12
-            print(f"{name}: {12 * 32 / (time.perf_counter() - began):.0f} tokens a second")
+        for name, (each, latency) in ways.items():
+            before, began, cpu = joules(), time.perf_counter(), time.process_time()
+            results, traces = together(each, [None], "invoke", latency=latency)
+            took_s, after = time.perf_counter() - began, joules()
+            assert len(results[0]) == 12
+            print(f"{name}: {written / took_s:.0f} tokens a second, {time.process_time() - cpu:.2f} s of our CPU")
+            if before is not None:
+                reported = pool_effects(traces, Prices(options.load()))[0].tokens_per_joule
+                print(
+                    f"  tokens a joule: {written / (after - before):.3f} by NVML's counter,"
+                    f" {reported.before or reported.after or 0:.3f} reported"
+                )
     finally:
         server.stop()
 
 
 def main():
     if "--llama" in sys.argv:
-        return llama()
+        return llama(*sys.argv[2:])
     provider = BatchServer()
     embeddings(provider)
     for form in ("chat", "messages"):
