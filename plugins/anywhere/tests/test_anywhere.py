@@ -8,25 +8,20 @@ import openai
 import pydantic_ai
 import pytest
 from pydantic_ai.models.anthropic import AnthropicModel
-from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
-from pydantic_ai.providers.openai import OpenAIProvider
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 from stepwise_anywhere import wrap
 
 import stepwise
+from plugins.anywhere.tests.frameworks import OpenAI, Pydantic, client
 from stepwise.extend import listen
-from tests.gateway.calling import routed, text
-from tests.gateway.llama import SPLIT
 from tests.support import providers
 from tests.support.answers import USAGE
 from tests.support.learning import prompt_learner  # noqa: F401
 from tests.support.server import URL, server
 from tests.support.steps import llm, row, search, write
 from tests.support.watching import GIVEN, on_loop
-
-agents.set_trace_processors([])  # it would send its traces to OpenAI
 
 
 @pytest.fixture(autouse=True)
@@ -50,66 +45,6 @@ def look(query: str) -> list[str]:
 def note(query: str) -> str:
     write("note")
     return "stored"
-
-
-def client(url):
-    return openai.AsyncOpenAI(base_url=url, api_key="the-callers-key", max_retries=0)
-
-
-class Pydantic:
-    def agent(self, tools=(), url=f"{URL}/v1", **more):
-        model = OpenAIChatModel("gpt-test", provider=OpenAIProvider(openai_client=client(url)))
-        return pydantic_ai.Agent(model, tools=tools, **{"name": "helper"} | more)
-
-    async def run(self, agent, prompt, own=None):
-        return (await agent.run(prompt, deps=own)).output
-
-    async def stream(self, agent, prompt):
-        async with agent.run_stream(prompt) as result:
-            return await result.get_output()
-
-    def run_sync(self, agent, prompt):
-        return agent.run_sync(prompt).output
-
-    def context_tools(self):
-        @stepwise.read_only
-        def own(context: pydantic_ai.RunContext[str], query: str) -> list[str]:
-            return search(f"{query} {context.deps}")
-
-        @stepwise.read_only
-        async def nosy(context: pydantic_ai.RunContext[str], query: str) -> list[str]:
-            return [*search(query), context.tool_call_id]
-
-        return [own, nosy]
-
-
-class OpenAI:
-    def agent(self, tools=(), url=f"{URL}/v1", **more):
-        model = agents.OpenAIChatCompletionsModel("gpt-test", client(url))
-        return agents.Agent(model=model, tools=[*map(agents.function_tool, tools)], **{"name": "helper"} | more)
-
-    async def run(self, agent, prompt, own=None):
-        return (await agents.Runner.run(agent, prompt, context=own)).final_output
-
-    async def stream(self, agent, prompt):
-        result = agents.Runner.run_streamed(agent, prompt)
-        async for _ in result.stream_events():
-            pass
-        return result.final_output
-
-    def run_sync(self, agent, prompt):
-        return agents.Runner.run_sync(agent, prompt).final_output
-
-    def context_tools(self):
-        @stepwise.read_only
-        def own(context: agents.RunContextWrapper[str], query: str) -> list[str]:
-            return search(f"{query} {context.context}")
-
-        @stepwise.read_only
-        async def nosy(context: agents.RunContextWrapper[str], query: str) -> list[str]:
-            return [*search(query), str(context.usage.requests)]
-
-        return [own, nosy]
 
 
 @pytest.fixture(params=[Pydantic(), OpenAI()], ids=["pydantic-ai", "openai-agents"])
@@ -277,91 +212,6 @@ def test_an_agent_in_a_graphs_step_joins_its_run(framework):
         on_loop(stepwise.wrap(row(step).compile()).ainvoke(GIVEN))
     assert [span.name for trace in traces for span in trace.spans if span.kind == "step"] == ["step1", "helper"]
     assert traffic.labels("read") == ["tides"]
-
-
-class Function:
-    def agent(self, url, instructions=""):
-        sdk = client(url)
-
-        async def helper(prompt):
-            messages = [{"role": "system", "content": instructions}, {"role": "user", "content": prompt}]
-            return (await sdk.chat.completions.create(model="gpt-test", messages=messages)).choices[0].message.content
-
-        return helper
-
-    def run(self, agent, prompt):
-        return agent(prompt)
-
-
-everywhere = pytest.mark.parametrize(
-    "framework", [Function(), Pydantic(), OpenAI()], ids=["function", "pydantic-ai", "openai-agents"]
-)
-
-
-CALLS = 12  # the first three go unmarked, until they have shown that a cache mark would pay
-
-
-def share_of_full_price(server):
-    """What the input cost, over what it would have with no cache."""
-    tokens = sum(map(sum, server.cache.charges))
-    return server.cache.take_bill() / tokens
-
-
-@everywhere
-def test_calls_are_routed_and_a_recurring_prefix_is_reused(framework, strict):
-    original, other = strict(), strict()
-    agent = framework.agent(url=original.url, instructions=text("system", 1500))
-    agent = wrap(agent, **routed(kind="anthropic", url=other.url, model="served"))
-    assert [on_loop(framework.run(agent, f"Question{number}")) for number in range(CALLS)] == ["said ok"] * CALLS
-    assert not original.seen and {body["model"] for body in other.bodies} == {"served"}
-    assert share_of_full_price(other) < 0.5
-
-
-def test_pydantic_ais_anthropic_calls_are_marked_for_the_cache(strict):
-    far = strict()
-    model = AnthropicModel("claude-test", provider=AnthropicProvider(base_url=far.root, api_key="the-callers-key"))
-    agent = pydantic_ai.Agent(model, instructions=text("system", 1500))
-    wrap(agent, endpoints={"far": {"kind": "anthropic", "url": far.root}})
-    for number in range(CALLS):
-        on_loop(agent.run(f"Question{number}"))
-    assert share_of_full_price(far) < 0.5
-
-
-def test_llama_cpp_reads_a_prefix_once_for_agents_of_both_frameworks(llama):
-    local, shared = llama([*SPLIT, "-n", "4"]), text("prefix", 600)
-
-    async def ask(framework, question):
-        agent = wrap(framework.agent(url=local.url, instructions=shared), **local.declared)
-        await framework.run(agent, question)
-
-    async def ask_all():
-        await asyncio.gather(*(ask(framework, question) for framework in (Pydantic(), OpenAI()) for question in "ab"))
-
-    on_loop(ask_all())
-    assert 600 < local.evaluated() < 900
-
-
-@everywhere
-def test_background_runs_share_a_batch(framework, provider):
-    pools = {"background": {"window": "30s", "batch_needs": "0s", "poll": "50ms", "max_calls": 3}}
-    plain = framework.agent(url=provider.url)
-    agent = wrap(framework.agent(url=provider.url), endpoints={"far": provider.endpoint("openai")}, pools=pools)
-
-    async def ask_all(agent):
-        with stepwise.scope(latency="background"):
-            return await asyncio.gather(*(framework.run(agent, question) for question in "abc"))
-
-    assert on_loop(ask_all(agent)) == on_loop(ask_all(plain))
-    assert ([len(batch.bodies) for batch in provider.batches], len(provider.direct)) == ([3], 3)
-
-
-@everywhere
-def test_a_scope_holds(framework):
-    agent = wrap(framework.agent(url=f"{URL}/v1"), endpoints={"far": {"kind": "openai", "url": f"{URL}/v1"}})
-    traffic = server.expect()
-    with stepwise.scope(local_only=True), pytest.raises(stepwise.StepwiseError, match="local_only"):
-        on_loop(framework.run(agent, "hello"))
-    assert not traffic.log
 
 
 def test_as_a_decorator_with_options():
