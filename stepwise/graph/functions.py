@@ -31,7 +31,7 @@ from stepwise.runtime.errors import StepwiseError
 from stepwise.runtime.sync_async import ASYNC, SYNC, BlockingIO, finish
 from stepwise.scout import calling
 from stepwise.scout.evaluator import Evaluator
-from stepwise.scout.values import Awaitable, Unknown
+from stepwise.scout.values import Awaitable, NotUnderstood, Unknown
 from stepwise.settings import options as configuration
 from stepwise.settings import scopes
 from stepwise.trace.decisions import scout as reasons
@@ -103,6 +103,8 @@ def _node(function: Any, *, is_async: bool) -> PregelNode:
 
 
 def _evaluate_call(r: Evaluator, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if type(args[0]) is Unknown:  # to a plan, since they differ from run to run
+        raise NotUnderstood("arguments that are not known yet")
     positional, named = args[0]
     return calling.call(r, function, list(positional), dict(named))
 

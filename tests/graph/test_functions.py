@@ -203,3 +203,13 @@ def test_another_frameworks_tools_merge_only_where_every_effect_is_seen(tools, h
     assert traffic.labels() == list(labels)
     assert answers == [tool("a") for tool in tools]
     assert any("audit" in (decision.fix or "") for decision in traces[0].decisions) == bool(hooks and not options)
+
+
+def test_arguments_that_differ_from_run_to_run_are_no_fault():
+    wrapped = extend.wrap_function(outline)
+    for topic in ("moons", "winds", "waves"):
+        server.expect(unhurried=True)
+        wrapped(topic)
+    traffic = server.expect(together="a b")
+    wrapped("tides")
+    assert traffic.meetings[0].met and len(traffic.log) == 2
