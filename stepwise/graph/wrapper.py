@@ -65,7 +65,7 @@ def prepare(settings: Settings) -> Settings:
 
             hooks.install(settings)
     except Exception as error:
-        if settings.strict:
+        if settings.strict or isinstance(error, StepwiseError):  # a bad setting, and no fault of LangGraph's
             raise
         support = versions.Support(False, False, repr(error))
     if support.lookahead or (support.hooks and settings.mode != "on"):

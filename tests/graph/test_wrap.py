@@ -175,3 +175,9 @@ def test_a_first_run_imports_nothing_of_ours_and_no_library_of_the_reports(way):
     figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert [name for name in figures["imported"] if name.startswith("stepwise")] == []
     assert {"anthropic", "genai_prices", "networkx", "typer"}.isdisjoint(figures["loaded"])
+
+
+def test_a_misspelt_endpoint_kind_is_refused_and_not_blamed_on_langgraph():
+    endpoints = {"near": {"kind": "OpenAI", "url": "http://127.0.0.1:8080/v1"}}
+    with pytest.raises(stepwise.StepwiseError, match=r"^Setting 'endpoints\.near\.kind': 'OpenAI' is not one of"):
+        stepwise.wrap(THREE.compile(), endpoints=endpoints, strict=False)
