@@ -4,13 +4,16 @@ import csv
 import io
 import json
 import tracemalloc
+from typing import TypedDict
 
 import pytest
+from langgraph.graph import StateGraph
 from typer.testing import CliRunner
 
 from stepwise import StepwiseError
 from stepwise.cli.app import app
 from stepwise.cli.jobs import inputs
+from stepwise.cli.jobs.input_keys import InputKeys
 from stepwise.jobs.client import open_queue
 from stepwise.jobs.queue import JobLease, Queue
 from stepwise.jobs.serialiser import Serialiser
@@ -81,8 +84,9 @@ TABLE = 'text,out\n"caf\u00e9, ""noir""\nplease",[1]\n007,\n'
         ("sep=;\n" + TABLE.replace(",o", ";o").replace(",[", ";[").replace("7,", "7;")).encode(),
         TABLE.replace(",o", "\to").replace(",[", "\t[").replace("7,", "7\t").encode("utf-16"),
         (TABLE.replace("out\n", " out ,\n") + ",,\n\n").encode(),
+        b'out, text\n[1], "caf\xc3\xa9, ""noir""\nplease"\n, 007\n',
     ],
-    ids=["plain", "bom", "windows", "semicolons", "unicode text", "empty rows and columns"],
+    ids=["plain", "bom", "windows", "semicolons", "unicode text", "empty rows and columns", "typed with spaces"],
 )
 def test_csv_reads_the_same_however_a_spreadsheet_saved_it(tmp_path, data):
     (path := tmp_path / "inputs.csv").write_bytes(data)
@@ -103,6 +107,24 @@ def test_a_bad_csv_row_is_named_before_anything_is_queued(tmp_path):
         with pytest.raises(StepwiseError, match=message):
             run("submit", GRAPH, path)
     assert not exported()
+
+
+class Order(TypedDict):
+    count: int | None
+    price: float
+
+
+def test_a_point_that_may_group_thousands_is_not_guessed_at(tmp_path):
+    keys = InputKeys(StateGraph(Order).add_node("a", print).set_entry_point("a").compile())
+
+    def read(data):
+        (path := tmp_path / "inputs.csv").write_text(data)
+        return list(inputs.InputFile(path, keys.not_text, keys.integers).checked(len))
+
+    assert read("count,price\n1250,1.250") == read("count;price\n1250;1.2500") == [{"count": 1250, "price": 1.25}]
+    for data in ("count,price\n1.250,2", "count;price\n2;1.250"):
+        with pytest.raises(StepwiseError, match=r"line 2: The 1\.250 in .* Write 1250 or 1\.2500\."):
+            read(data)
 
 
 def test_a_key_that_the_graph_lacks_is_warned_of(tmp_path):

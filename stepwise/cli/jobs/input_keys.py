@@ -24,8 +24,14 @@ class InputKeys:
     @property
     def not_text(self) -> set[str]:
         """The keys that are declared as numbers, booleans, lists or dicts. Messages may be given as text."""
-        typed = {} if "__root__" in self._channels else get_type_hints(self._schema)
-        return {key for key, kind in typed.items() if key != "messages" and _is_json(kind)}
+        return {key for key, kind in self._types().items() if key != "messages" and _is_json(kind)}
+
+    @property
+    def integers(self) -> set[str]:
+        return {key for key, kind in self._types().items() if kind in (int, int | None)}
+
+    def _types(self) -> dict[str, Any]:
+        return {} if "__root__" in self._channels else get_type_hints(self._schema)
 
     def note(self, value: Any) -> None:
         if isinstance(value, dict) and "__root__" not in self._channels:

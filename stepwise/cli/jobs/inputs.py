@@ -20,6 +20,7 @@ MAX_FILE_BYTES = 500_000_000
 MAX_INPUTS = 1_000_000
 _NAMED = 5  # bad lines
 _TABLES = (".csv", ".tsv")
+_THOUSANDS_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # the bytes that `surrogateescape` could not decode
 
 _Record = tuple[int, Callable[[], Any]]  # a line's number, and a function that parses it
@@ -28,11 +29,13 @@ _Record = tuple[int, Callable[[], Any]]  # a line's number, and a function that 
 class InputFile:
     """A file that is read once to check every input, and again to queue them. Only a pipe is kept in memory.
 
-    A CSV cell is text, unless its column is among `json_keys`. `encoding` is what the file was found to be in.
+    A CSV cell is text, unless its column is among `json_keys`. Of those, `integer_keys` hold whole numbers.
+    `encoding` is what the file was found to be in.
     """
 
-    def __init__(self, path: Path, json_keys: Collection[str]) -> None:
+    def __init__(self, path: Path, json_keys: Collection[str], integer_keys: Collection[str] = ()) -> None:
         self._path, self._json_keys, self._is_table = path, json_keys, path.suffix.lower() in _TABLES
+        self._integer_keys = integer_keys
         self._piped: bytes | None = None
         with self._reading(), path.open("rb") as file:
             if not path.is_file():
@@ -82,25 +85,31 @@ class InputFile:
         declared = re.fullmatch(r'"?sep=(.)"?\s*', first)  # Excel's way to name the delimiter
         delimiter = declared[1] if declared else max(",;\t", key=re.sub(r'"[^"]*"', "", first).count)
         csv.field_size_limit(MAX_INPUT_BYTES)
-        reader = csv.reader(lines if declared else chain([first], lines), delimiter=delimiter, strict=True)
+        first = next((line for line in lines if line.strip()), "") if declared else first
+        spaced = first.count(delimiter) == first.count(f"{delimiter} ") > 0  # as people type it
+        reader = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         try:
             header = [name.strip() for name in next(reader, [])]
             if twice := next((name for name in header if name and header.count(name) > 1), None):
                 raise StepwiseError(f"{self._path} has two columns named {twice!r}. Rename one.")
             for cells in reader:
                 if any(cell.strip() for cell in cells):
-                    yield reader.line_num + bool(declared), partial(self._row, header, cells)
+                    yield reader.line_num + bool(declared), partial(self._row, header, cells, delimiter)
         except csv.Error as error:
             raise StepwiseError(f"{self._path}, line {reader.line_num}: This is not valid CSV: {error}.") from None
 
-    def _row(self, header: list[str], cells: list[str]) -> dict[str, Any]:
+    def _row(self, header: list[str], cells: list[str], delimiter: str) -> dict[str, Any]:
         if any(cell and not name for name, cell in zip(header + [""] * len(cells), cells, strict=False)):
-            raise StepwiseError("A cell is in a column with no name. Name the column, or quote text with a delimiter.")
+            raise StepwiseError(
+                "A cell is in a column with no name. The first row must name every column, with no title above it, "
+                "and text that holds a delimiter needs quotes."
+            )
         _check_encoding("".join(cells))
         row: dict[str, Any] = {}
         for name, cell in zip(header, cells, strict=False):
             if name in self._json_keys and cell.strip():
-                row[name] = _cell(name, cell.strip())
+                # Spreadsheets separate by semicolons where a comma is the decimal sign, and a point groups thousands.
+                row[name] = _cell(name, cell.strip(), may_group=delimiter == ";" or name in self._integer_keys)
             elif name and name not in self._json_keys:
                 row[name] = cell
         return row
@@ -137,7 +146,10 @@ def _line(line: str) -> Any:
     raise StepwiseError(f"This is not valid JSON. {problem}. Write one whole JSON object on each line.")
 
 
-def _cell(name: str, text: str) -> Any:
+def _cell(name: str, text: str, *, may_group: bool) -> Any:
+    if may_group and _THOUSANDS_OR_DECIMAL.fullmatch(text):
+        whole = text.replace(".", "")
+        raise StepwiseError(f"The {text} in {name!r} could be thousands or a fraction. Write {whole} or {text}0.")
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)  # a spreadsheet writes TRUE
     except (ValueError, RecursionError):

@@ -61,7 +61,7 @@ def _checked_file(path: Path, submission: Submission, keys: InputKeys, group: st
         submission.check(value)
         keys.note(value)
 
-    file = InputFile(path, keys.not_text)
+    file = InputFile(path, keys.not_text, keys.integers)
     submission.check_repeats(_keyed(file.checked(check), group))
     guessed = [f"{path} is not UTF-8, and was read as Windows-1252. If that is wrong, cancel the jobs."]
     for warning in guessed * (file.encoding == "cp1252") + keys.warnings():
