@@ -13,9 +13,10 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import stepwise
 from stepwise.trace import store
+from tests.support import forked
 from tests.support.answers import USAGE
 from tests.support.harness import two_ways
-from tests.support.modules import run_script
+from tests.support.modules import script_file
 from tests.support.server import URL
 from tests.support.steps import ask, chat, graph_of, library, row, say, search, write
 from tests.support.stored import latest
@@ -188,7 +189,7 @@ def test_a_pause_is_no_error_and_is_linked_to_its_resumption_in_another_process(
             stepwise.wrap(builder.compile(saver)).invoke(given, {"configurable": {"thread_id": "1"}})
     """
     for leg in "start", "resume":
-        assert run_script(tmp_path, script, tmp_path / "checkpoints.db", leg).stderr == ""
+        assert forked.file(script_file(tmp_path, script), tmp_path / "checkpoints.db", leg).stderr == ""
     resumed = latest(home)
     paused = store.find_paused(home, resumed)
     assert [(paused.status, paused.resumed), (resumed.status, resumed.resumed)] == [
@@ -221,6 +222,6 @@ def test_a_stalled_exporter_blocks_no_run_and_its_drops_are_counted(tmp_path):
         store.flush()
         print(len(dropped), dropped[-1])
     """
-    exported, dropped = map(int, run_script(tmp_path, script).stdout.split())
+    exported, dropped = map(int, forked.file(script_file(tmp_path, script)).stdout.split())
     assert dropped > 0
     assert exported + dropped == 151 * 21

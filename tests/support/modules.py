@@ -26,9 +26,14 @@ def load(path, source):
     return module
 
 
-def run_script(folder, source, *arguments, **environment):
-    """Run `source` after the prelude in a new process, with `folder` first on its path."""
+def script_file(folder, source):
+    """A file that has `source` after the prelude."""
     path = folder / "script.py"
     path.write_text(PRELUDE + textwrap.dedent(source))
-    command = [sys.executable, "-B", path, *arguments]
+    return path
+
+
+def run_script(folder, source, *arguments, **environment):
+    """Run `source` after the prelude in a new process, with `folder` first on its path."""
+    command = [sys.executable, "-B", script_file(folder, source), *arguments]
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=100)
