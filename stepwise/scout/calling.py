@@ -264,14 +264,14 @@ def enter(r: Evaluator, frame: Frame, node: Function, defaults: Any, args: list[
         frame.captured = True
         return iteration.new_lazy(r, functools.partial(_generate, r, frame, node))
     if isinstance(node, ast.AsyncFunctionDef):
-        return Awaitable(functools.partial(_await, r, frame, node))
+        return Awaitable(functools.partial(_start, r, frame, node))
     return _run(r, frame, node)
 
 
-def _await(r: Evaluator, frame: Frame, node: Function) -> Any:
-    """Code that is not evaluated may await any coroutine that it can reach, but not the one that called it."""
+def _start(r: Evaluator, frame: Frame, node: Function) -> Any:
+    """Code that is not evaluated may run any coroutine or generator that it can reach, but not one that is running."""
     if frame in r.location.frames:
-        raise NotUnderstood("awaiting a coroutine that is already running")
+        raise NotUnderstood("a coroutine or generator that is already running")
     return _run(r, frame, node)
 
 
@@ -287,8 +287,9 @@ def _recurses_blindly(r: Evaluator, node: Function, arguments: list[Any]) -> boo
 
 
 def _generate(r: Evaluator, frame: Frame, node: Function, consume: Callable[[Any], None]) -> None:
-    frame.on_yield = consume
-    _run(r, frame, node)
+    if frame not in r.location.frames:
+        frame.on_yield = consume
+    _start(r, frame, node)
 
 
 def _run(r: Evaluator, frame: Frame, node: Function) -> Any:

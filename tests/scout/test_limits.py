@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -171,3 +172,16 @@ def test_a_pass_that_fills_the_stack_says_so():
 
     seen = compare("invoke", row(say("a"), lambda state: {"b": layer(45)}), linger="a", declined="budget")
     assert any("Python's recursion limit" in each.reason for each in seen.decisions(applied=False))
+
+
+def test_a_generator_that_unread_code_can_reach_is_not_started_inside_itself():
+    def rows(held):
+        yield sys.getsizeof(held)
+
+    def step(state):
+        held = []
+        held.append(rows(held))
+        return {"b": ask(f"b {len([*held[0]])}")}
+
+    seen = compare("invoke", row(say("a"), step), linger="a", declined="not-understood")
+    assert [each.reason for each in seen.decisions(applied=False) if each.code == "budget"] == []
