@@ -1,7 +1,7 @@
 # The programs that tests run against, installed under $scratch. Tests skip where one is missing.
 
 from_conda_forge() {
-    micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@" >&2
+    micromamba create --quiet --yes --no-pyc --override-channels --channel conda-forge --prefix "$@" >&2
 }
 
 # conda-forge's Python is built with profile-guided optimisation, and needs a fifth less CPU time than one from pyenv.
