@@ -1,12 +1,14 @@
 """Decides, for the whole process, which runs may spend CPU on calling ahead.
 
 Everything shares one GIL, so CPU that we spend is latency for every other run. The governor estimates the *load*: the
-share of one core that the runs now in progress would need if none called ahead. In a queue at that load, a
-millisecond of extra work adds about 1 / (1 - load)² milliseconds of waiting in all. A graph keeps its look-ahead while
-it saves more than that, so the least useful is shed first, and all of it from `SATURATED` on.
+share of the process's CPU that the runs now in progress would need if none called ahead. The process has one core, or
+what the system gives it of one. In a queue at that load, a millisecond of extra work adds about 1 / (1 - load)²
+milliseconds of waiting in all. A graph keeps its look-ahead while it saves more than that, so the least useful is shed
+first, and all of it from `SATURATED` on.
 
 The load is not the measured CPU use, since calling ahead raises that by finishing runs sooner. And it lags while runs
-arrive faster than they can be served, so during such a *surge* new runs wait to see where it leads.
+arrive faster than they can be served. So such a *surge* sheds all look-ahead from `BUSY` on, and before that a run
+with no plan waits to see where it leads: the scout's cost comes first, and its gain later.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
+from stepwise.lookahead.core_share import CoreShare
 from stepwise.runtime import clock, forks
 
 SATURATED = 0.85
@@ -61,6 +64,7 @@ class Governor:
 
     def reset(self) -> None:
         self._lock = threading.RLock()  # the collector may end an abandoned run while this is held
+        self.core_share = CoreShare()
         self.runs = self._unknown = 0  # in progress, and those of them whose demand is not known
         self._demand = 0.0  # of the others
         self.passes: set[object] = set()  # the scout's that are under way. It needs no lock
@@ -98,7 +102,7 @@ class Governor:
             if finished and took_s > 0:
                 cpu_s = max(0.0, self._share_s - seat.share_s - spent_s)
                 costs.plain_cpu_s, demand = _average(costs.plain_cpu_s or None, cpu_s), cpu_s / (took_s + saved_s)
-                if (self._cpu_s - seat.cpu_s) / took_s < UNHURRIED:
+                if (self._cpu_s - seat.cpu_s) / took_s < UNHURRIED * self.core_share.value:
                     costs.demand = _average(costs.demand, demand)
                 elif costs.demand is not None:  # waiting for the GIL can only have made it look lower
                     costs.demand = max(costs.demand, _average(costs.demand, demand))
@@ -106,9 +110,9 @@ class Governor:
     def load(self) -> float:
         with self._lock:
             if self._unknown < SURGE_RUNS:  # the CPU use of a process's first few runs is mostly imports and analysis
-                return self._demand
+                return self._demand / self.core_share.value
             self._advance()
-            return self._demand + self._use * self._unknown / self.runs
+            return (self._demand + self._use * self._unknown / self.runs) / self.core_share.value
 
     def give_way(self) -> None:
         """Called every few milliseconds by work that no run waits for, to leave the GIL to runs and their passes."""
@@ -122,11 +126,17 @@ class Governor:
             if min(self.runs, len(self._arrivals)) < SURGE_RUNS:
                 return False
             (since, _), *later = self._arrivals
-            return sum(cpu_s for _, cpu_s in later) > SURGE_CORES * (clock.monotonic() - since)
+            needed_s = sum(cpu_s for _, cpu_s in later) / self.core_share.value
+            return needed_s > SURGE_CORES * (clock.monotonic() - since)
 
-    def allows(self, costs: Costs, *, probing: bool) -> bool:
-        """Whether a graph's look-ahead is worth its CPU now. A probe, made to measure that, needs only some room."""
+    def allows(self, costs: Costs, *, probing: bool, late: bool = False) -> bool:
+        """Whether a graph's look-ahead is worth its CPU now. A probe, made to measure that, needs only some room.
+
+        So does a run that is `late`, having waited for a surge to end, since less is left for it to gain.
+        """
         load = self.load() if self.runs > 1 else 0.0  # one run alone delays no other
+        if load >= BUSY and (late or self.surging()):
+            return False
         probing |= costs.samples < TRIAL_RUNS * costs.span / 2
         return load < BUSY if probing and not pays(costs, load) else pays(costs, load)
 

@@ -13,7 +13,7 @@ from stepwise.lookahead.governor import GOVERNOR
 @cache
 def install() -> None:
     meter = metrics.get_meter("stepwise")
-    load = "The share of a core that the runs in progress would need without calling ahead"
+    load = "The share of the process's CPU that the runs in progress would need without calling ahead"
     meter.create_observable_gauge("stepwise.lookahead.load", [lambda _: [Observation(GOVERNOR.load())]], "1", load)
     for name, field, unit, description in (
         ("cpu", "spent_s", "s", "CPU time spent on predicting calls"),

@@ -108,7 +108,8 @@ class Predictors:
     def _wake(self, cause: ActualCall | None = None) -> None:
         self._may_wake = False
         affordable = self._affordable()
-        self._put_off = affordable and self.run.lookahead_is_optional and GOVERNOR.surging()
+        may_wait = self.run.lookahead_is_optional and (self._call_count > 0 or not self.record.planned)
+        self._put_off = affordable and may_wait and GOVERNOR.surging()
         self.short_of_cpu = not (affordable or self.run.settings.learn) and self._absent is ahead.SHED
         if self._put_off:
             self._absent = ahead.SHED
@@ -142,10 +143,11 @@ class Predictors:
         return position > self.record.calls[step.name]
 
     def _affordable(self) -> bool:
-        if not self.run.lookahead_is_optional or GOVERNOR.allows(self.record.costs, probing=self._probing):
+        costs, late = self.record.costs, self._put_off and self._absent is ahead.SHED
+        if not self.run.lookahead_is_optional or GOVERNOR.allows(costs, probing=self._probing, late=late):
             return True
         GOVERNOR.shed += 1
-        self._shed, self._absent = True, ahead.SHED if pays(self.record.costs, 0.0) else ahead.DOES_NOT_PAY
+        self._shed, self._absent = True, ahead.SHED if pays(costs, 0.0) else ahead.DOES_NOT_PAY
         return False
 
     def _is_saturated(self) -> bool:
@@ -227,6 +229,8 @@ class Predictors:
         return pause
 
     def call_answered(self, entry: Entry) -> Pause | None:
+        if self._scout and not self._shed and GOVERNOR.surging():  # the next superstep would be too late
+            self.launcher.halted |= not self._affordable()
         pause = self._scout.call_answered(entry) if self._scout else None
         if self._others:
             self._tell("call_answered", entry)

@@ -44,6 +44,7 @@ class GraphRecord:
         self.runs = 0  # that have begun
         self.last_look = 0  # the number of the last that the scout read
         self.fruitless = 0  # how many of those in a row gained nothing
+        self.planned = False  # the last of those followed a plan to its end
         self.last_rehearsal = 0  # the number of the last run that was considered for a rehearsal
         self.last_miss = -RELEARN_EVERY  # the number of the last run that wasted a guess
         self.calls: Counter[str] = Counter()  # the most calls that each step has made

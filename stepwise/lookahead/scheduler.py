@@ -91,6 +91,7 @@ class Scheduler(PassRunner):
             self.planner.build_later(self.calls)
         if may_plan:
             self.tail.learn(self.calls)
+            self.tracker.record.planned = self.planner.follower is not None
         if may_plan and self._opening:
             self._opening.rehearse_later(self.calls)
         self.planner.close()

@@ -69,6 +69,36 @@ def test_a_run_that_begins_in_a_surge_gets_its_look_ahead_once_that_is_over():
     assert seen.traffic.in_turn(["a", "b"]) and seen.traffic.meetings[0].met
 
 
+def test_but_not_on_a_busy_process_where_it_would_need_the_scout_in_place_of_its_plan():
+    def ends_the_surge(state):
+        clock.skip(60)
+
+    for _ in range(5):
+        GOVERNOR.enter(Costs(demand=0.12, plain_cpu_s=20))
+    graph = stepwise.wrap(row(say("a"), ends_the_surge, say("c"), say("d")).compile())
+    graph.channels.record = record.GraphRecord()
+    graph.channels.record.costs = Costs(spent_s=0.03, saved_s=2.0, samples=99)
+    try:
+        seen = watch(graph, "invoke", linger="c")
+    finally:
+        clock.skip(-60)
+    assert seen.traffic.in_turn(["a", "c", "d"]) and codes(seen) == {"shed"} and not seen.traces[0].scout_ms
+
+
+def test_a_process_that_gets_half_a_core_is_saturated_by_half_the_work_until_that_is_long_past():
+    with other_runs(25, demand=0.02):
+        assert not GOVERNOR.saturated()
+        for _ in range(200):
+            cpu_s, now = GOVERNOR.core_share.mark()
+            GOVERNOR.core_share.computed_since((cpu_s - 0.01, now - 0.02))
+        assert GOVERNOR.saturated() and GOVERNOR.load() == pytest.approx(1, rel=0.1)
+        clock.skip(300)
+        try:
+            assert not GOVERNOR.saturated()
+        finally:
+            clock.skip(-300)
+
+
 def test_runs_that_take_the_place_of_others_are_no_surge():
     costs = Costs(demand=0.0, plain_cpu_s=0.1)
     seats = [GOVERNOR.enter(costs) for _ in range(10)]

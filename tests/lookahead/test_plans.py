@@ -20,10 +20,11 @@ from langgraph.runtime import Runtime
 
 import stepwise
 from stepwise.calls.execute import Execution
+from stepwise.lookahead.governor import GOVERNOR, Costs
 from stepwise.lookahead.plans.following import Follower
 from stepwise.lookahead.simulate.passes import Simulator
 from tests.support.harness import check_requests, each, two_ways
-from tests.support.steps import aask, ask, chat, graph_of, library, llm, row, say, search, search_url, write
+from tests.support.steps import aask, ask, chat, graph_of, library, llm, look, row, say, search, search_url, write
 from tests.support.twelve import twelve_steps
 from tests.support.watching import GIVEN, watch
 
@@ -458,3 +459,28 @@ def test_a_run_that_stops_sooner_sends_no_more(call):
     builder = row(say("a"), say("b"), say("c"))
     config = None if call else {"recursion_limit": 1}
     assert "c" not in check_as_plain(builder, planned(builder), config=config, call=call, linger="a").traffic.labels()
+
+
+@pytest.mark.parametrize(("demand", "early"), [(0.0, True), (0.12, False)])
+def test_in_a_surge_a_plan_is_followed_at_once_unless_the_process_is_busy(passes, monkeypatch, demand, early):
+    monkeypatch.setattr("stepwise.lookahead.governor.SURGE_CORES", 2)
+    builder = row(say("a", "question"), say("b", "question"))
+    graph = planned(builder)
+    check_as_plain(builder, graph, together="a b")
+    for _ in range(5):
+        GOVERNOR.enter(Costs(demand=demand, plain_cpu_s=200))
+    passes.clear()
+    seen = check_as_plain(builder, graph, **{"together": "a b"} if early else {"linger": "a"})
+    assert GOVERNOR.surging() and not passes and seen.traffic.in_turn(["a", "b"]) is not early
+
+
+def test_a_plan_that_is_shed_keeps_its_reads_fresh_and_starts_no_more(passes, monkeypatch):
+    builder = row(say("a", "question"), say("b", "a"), look("c"), look("d", "b"), say("e", "a"))
+    graph, fill_in, shed = planned(builder), Follower._fill_in, []
+    monkeypatch.setattr(Follower, "_fill_in", lambda self, one: (fill_in(self, one), shed.append(one.call.step)))
+    monkeypatch.setattr(GOVERNOR, "allows", lambda *args, **named: len(shed) < 2)
+    monkeypatch.setattr(GOVERNOR, "surging", lambda: len(shed) >= 2)
+    graph.channels.record.planned = True
+    passes.clear()
+    seen = check_as_plain(builder, graph, together="a c")
+    assert seen.traffic.in_turn(["a", "b", "d", "e"]) and not passes and len(shed) < 5

@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any, cast
 
 from stepwise.calls.table import Entry
+from stepwise.lookahead.governor import GOVERNOR
 from stepwise.lookahead.launcher import Launcher
 from stepwise.lookahead.plans.formulas import Departure, PlanValues
 from stepwise.lookahead.plans.plan import Plan, PlannedCall
@@ -42,6 +43,7 @@ class Follower:
         self._answers: dict[PredictedCall, Entry] = {}  # where each known answer came from
         self._changes = self.table.changes()  # when those were last known to be fresh
         self._ahead = deque(self._calls.values())  # from the first that the real run has not got past
+        self._begun: set[Hashable] = set()  # steps
         self._checks_passed = 0
         self._known = -1  # how many values were known when calls were last filled in
         calls = list(self._calls.values())
@@ -56,6 +58,8 @@ class Follower:
             raise Departure
         for step in steps:
             self.values.tracker.of(step).analysis = list(map(self._own, self.plan.steps[step.uid]))
+            self._begun.add(step.uid)
+        self._known = -1 if self.launcher.halted else self._known
 
     def leave(self) -> None:
         """A running step's analysis may rest on a request that was never built, and that may turn out to write."""
@@ -80,7 +84,7 @@ class Follower:
             except Raised as raised:
                 raise Departure from raised
             self._take_answers()  # the scout may have started one of those calls
-        if launch and None in map(_ENTRY, self._pending):
+        if launch and not self.launcher.halted and None in map(_ENTRY, self._pending):
             self._note_who_waits()
             self.launcher.launch(self.prediction, lambda: not (self.left or self.values.tracker.stopped))
             self._take_answers()  # one may share an answer that is there already
@@ -119,9 +123,15 @@ class Follower:
             values.of(checks[self._checks_passed].formula)
             self._checks_passed += 1
         known = values.known.keys()
-        for planned in [one for one in self._unfilled.values() if known >= one.needs]:
-            del self._unfilled[planned.call]
-            self._fill_in(planned)
+        ready = [one for one in self._unfilled.values() if known >= one.needs]
+        if self.launcher.halted:  # the plan only serves to keep fresh the reads that have been started
+            ready = [one for one in ready if one.call.uid[0] in self._begun]
+        if ready:
+            began = GOVERNOR.core_share.mark()
+            for planned in ready:
+                del self._unfilled[planned.call]
+                self._fill_in(planned)
+            GOVERNOR.core_share.computed_since(began)
 
     def _fill_in(self, planned: PlannedCall) -> None:
         assert planned.recipe and planned.checks <= self._checks_passed

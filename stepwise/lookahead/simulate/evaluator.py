@@ -25,6 +25,8 @@ from stepwise.calls.spec import CallSpec, Effect
 from stepwise.libraries import user_code
 from stepwise.libraries.messages import pending_message
 from stepwise.lookahead import safety
+from stepwise.lookahead.core_share import Mark
+from stepwise.lookahead.governor import GOVERNOR
 from stepwise.lookahead.record import MAX_FUEL, SHORT_STEP, code_of
 from stepwise.lookahead.simulate import branch_history
 from stepwise.lookahead.simulate.cache import PassCache
@@ -90,6 +92,7 @@ class Pacing(StateRecord):
     pause_over: threading.Event | None = None  # the real run's thread sets it once it no longer waits
     may_leave: bool = False  # the pass is there to start calls, and not to describe the whole run
     began_at: int | None = None  # `Tracker.position` at the start, if the pass runs beside the real run
+    computing_since: Mark | None = None  # when such a pass last gave way
 
 
 class Savepoint(NamedTuple):
@@ -165,7 +168,10 @@ class RunEvaluator(Evaluator):
         if self.pacing.began_at is not None:
             # The real run and the calls in flight get the GIL first, and for longer if this step is a long one.
             long = self.budget.fuel > self.budget.fuel_limit - MAX_FUEL + SHORT_STEP
+            if self.pacing.computing_since:
+                GOVERNOR.core_share.computed_since(self.pacing.computing_since)
             time.sleep(0.002 if long and time.perf_counter() < self.tracker.busy_until else 0)
+            self.pacing.computing_since = GOVERNOR.core_share.mark()
             if self.tracker.waiting:
                 raise Overtaken
 
