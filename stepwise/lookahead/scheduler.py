@@ -310,7 +310,7 @@ def _drop_arguments(calls: list[ActualCall]) -> None:
     for call in calls:
         if call.first and (entry := call.entry).released and call.span.got_ms is not None:
             call.request.adapter = entry.request.adapter = NO_ADAPTER
-            entry.value = None
+            entry.value = entry.request.client = None
 
 
 def _copies_the_input(step: Step) -> bool:

@@ -147,7 +147,6 @@ class PlanValues:
         self.cache = PassCache()
         self.rests: dict[CallRecipe, Callable[[Any, Any], Any]] = {}
         self.idle: list[FormulaEvaluator] = []  # making one costs more than most formulas do
-        self._contexts: dict[Surroundings, StepContext] = {}
         self._computed: dict[Formula, Any] = {}
         self._context = start.context(StepContext(handler_verdicts=self.cache.handler_verdicts, loop=tracker.run.loop))
 
@@ -177,16 +176,12 @@ class PlanValues:
         return r
 
     def context_at(self, around: Surroundings, r: FormulaEvaluator) -> StepContext:
-        if (context := self._contexts.get(around)) is None:
-            retrieving = around.retrieving(r) if self.has(around.needs) else None
-            if type(retrieving) is Unknown:
-                raise Departure
-            context = self._context._replace(
-                config=around.config(r), retrieving=retrieving, read_only=around.read_only, writing=around.writing
-            )
-            if self.has(around.needs):
-                self._contexts[around] = context
-        return context
+        retrieving = around.retrieving(r) if self.has(around.needs) else None
+        if type(retrieving) is Unknown:
+            raise Departure
+        return self._context._replace(
+            config=around.config(r), retrieving=retrieving, read_only=around.read_only, writing=around.writing
+        )
 
 
 @dataclass(eq=False)
@@ -320,7 +315,7 @@ class CallRecipe:
     def result(self, values: PlanValues) -> Any:
         """What the function returns, where that is not the answer itself."""
         with values.evaluator(self.place) as r:
-            if rest := values.rests.get(self):
+            if rest := values.rests.pop(self, None):
                 return r.outcome(partial(rest, r, self.answer(values)))
             result = self._call(r, lambda request, pending: self.answer(values))
             return Settle(r.heap).visit(result, 0) if r.heap.is_plain(result) else result
