@@ -1,6 +1,7 @@
 """Every test runs strictly, in a home of its own, and can reach nothing but loopback."""
 
 import gc
+import itertools
 import math
 import os
 import signal
@@ -15,6 +16,7 @@ pytest.register_assert_rewrite("tests.support.harness")
 
 WAYS = os.environ.get("TEST_WAYS", "invoke ainvoke stream astream").split()  # CI shares them out among its environments
 FOREIGN = ("STEPWISE_", "LANGSMITH_", "LANGCHAIN_", "OPENAI_", "ANTHROPIC_", "GOOGLE_", "AWS_", "OTEL_")
+_homes = itertools.count()
 
 # Test modules build their clients on import, which is before any fixture.
 for name in list(os.environ):
@@ -44,7 +46,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def home(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("home")
+    folder = tmp_path_factory.mktemp(f"home{next(_homes)}", numbered=False)  # pytest's numbering lists every folder
     monkeypatch.setenv("STEPWISE_HOME", str(folder))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))  # for the key file
     monkeypatch.setenv("STEPWISE_STRICT", "1")

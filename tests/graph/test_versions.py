@@ -155,5 +155,6 @@ def names_in(path):
 
 def test_only_one_module_has_langgraphs_private_names():
     package = Path(stepwise.__file__).parent
-    holders = {path for path in package.rglob("*.py") if any(map(PRIVATE.match, names_in(path)))}
+    mentions = [path for path in package.rglob("*.py") if re.search("langgraph|langchain", path.read_text())]
+    holders = {path for path in mentions if any(map(PRIVATE.match, names_in(path)))}
     assert holders == {package / "run" / "compat.py"}

@@ -13,6 +13,7 @@ import stepwise
 from stepwise import extend, plugins
 from stepwise.plugins.registry import Registry
 from stepwise.runtime import errors
+from tests.support import forked
 
 GOOD = """
     from stepwise.extend import Finding, Trace
@@ -94,12 +95,12 @@ def test_a_broken_plugin_is_named_and_skipped(install, caplog, source, said):
 
 def test_the_command_lists_plugins_and_fails_for_a_broken_one(install):
     install("good", GOOD)
-    shown = python("-m", "stepwise.cli", "plugins")
+    shown = forked.command("plugins")
     assert shown.returncode == 0
     assert "stepwise.libraries (built in)" in shown.stdout
     assert "good (plugin_good 1.2)" in shown.stdout and "endpoint kinds: pigeon" in shown.stdout
     install("bad", "import no_such_library")
-    shown = python("-m", "stepwise.cli", "plugins", "--json")
+    shown = forked.command("plugins", "--json")
     listed = {plugin["name"]: plugin for plugin in json.loads(shown.stdout)["plugins"]}
     assert shown.returncode == 1
     assert "no_such_library" in listed["bad"]["error"] and listed["bad"]["hooks"] == {}
