@@ -14,11 +14,12 @@ import httpcore2
 import httpx2
 
 from stepwise.calls.transport import HttpResponse
-from stepwise.gateway.connections import MAX_IDLE, ServerPool, connect_timeout_s
 from stepwise.gateway.singletons import shared
+from stepwise.gateway.sockets import AsyncioBackend
 from stepwise.runtime import forks
 from stepwise.runtime.urls import KEEP_WARM_S, is_loopback
 
+CONNECT_S = 10.0
 BRIEF_S = 4.0
 NOT_SENT = (httpcore2.ConnectError, httpcore2.ConnectTimeout, httpcore2.ProxyError)
 NETWORK_FAULTS = (httpcore2.NetworkError, httpcore2.TimeoutException, httpcore2.ProtocolError, httpcore2.ProxyError)
@@ -49,60 +50,53 @@ async def fetch(
         sent["content-length"] = str(len(body))
     if connection == "once":
         sent["connection"] = "close"
-    reply = await pool.request(address, sent, body, timeout_s)
-    received = {name.decode("latin-1").lower(): value.decode() for name, value in reply.headers if value.isascii()}
-    return HttpResponse(reply.status, {name: received[name] for name in received if name not in _DROPPED}, reply)
+    connect_s = min(timeout_s or CONNECT_S, CONNECT_S)
+    request = httpcore2.Request(
+        b"GET" if body is None else b"POST",
+        address,
+        headers=[(name.encode(), value.encode()) for name, value in sent.items()],
+        content=body,
+        extensions={"timeout": {"connect": connect_s, "read": timeout_s, "write": timeout_s}},
+    )
+    reply = await pool.handle_async_request(request)
+    received = ((name.decode("latin-1").lower(), value.decode("latin-1")) for name, value in reply.headers)
+    kept = {name: value for name, value in received if name not in _DROPPED and value.isascii()}
+    return HttpResponse(reply.status, kept, _ReplyBody(reply))
 
 
 @lru_cache(maxsize=256)
-def _connection(url: str, local: bool, idle_s: float) -> tuple[httpcore2.URL, str, ServerPool | ProxyPool]:
+def _connection(url: str, local: bool, idle_s: float) -> tuple[httpcore2.URL, str, httpcore2.AsyncConnectionPool]:
     """The parsed URL, its `Host` header, and the connection pool to reach it by."""
     parsed = httpx2.URL(url)
-    address, host = _for_httpcore(parsed), parsed.netloc.decode()
+    host = parsed.netloc.decode()
     direct = local or is_loopback(host) or urllib.request.proxy_bypass(parsed.host)
-    if not direct and (proxy := urllib.request.getproxies().get(parsed.scheme)):
-        return address, host, shared(ProxyPool, proxy, idle_s)
-    tls = shared(httpx2.create_ssl_context) if parsed.scheme == "https" else None
-    return address, host, shared(ServerPool, address.host.decode(), address.origin.port, tls, idle_s)
+    proxy = None if direct else urllib.request.getproxies().get(parsed.scheme)
+    return _for_httpcore(parsed), host, shared(_pool, proxy, idle_s)
 
 
 forks.in_child(_connection.cache_clear)
 
 
-class ProxyPool:
-    """The connections through one proxy, of any kind that httpcore knows. It is used as a `ServerPool` is."""
-
-    def __init__(self, proxy_url: str, idle_s: float) -> None:
-        proxy = httpx2.Proxy(proxy_url)
-        self._pool = httpcore2.AsyncConnectionPool(
-            ssl_context=shared(httpx2.create_ssl_context),
-            proxy=httpcore2.Proxy(_for_httpcore(proxy.url), proxy.raw_auth),
-            max_connections=None,
-            max_keepalive_connections=MAX_IDLE,
-            keepalive_expiry=idle_s,
-        )
-
-    async def request(
-        self, url: httpcore2.URL, headers: Mapping[str, str], body: bytes | None, timeout_s: float | None
-    ) -> _ProxiedReply:
-        request = httpcore2.Request(
-            b"GET" if body is None else b"POST",
-            url,
-            headers=[(name.encode(), value.encode()) for name, value in headers.items()],
-            content=body,
-            extensions={"timeout": {"connect": connect_timeout_s(timeout_s), "read": timeout_s, "write": timeout_s}},
-        )
-        return _ProxiedReply(await self._pool.handle_async_request(request))
+def _pool(proxy_url: str | None, idle_s: float) -> httpcore2.AsyncConnectionPool:
+    proxy = httpx2.Proxy(proxy_url) if proxy_url else None
+    return httpcore2.AsyncConnectionPool(
+        ssl_context=shared(httpx2.create_ssl_context),
+        proxy=httpcore2.Proxy(_for_httpcore(proxy.url), proxy.raw_auth) if proxy else None,
+        max_connections=None,
+        max_keepalive_connections=64,
+        keepalive_expiry=idle_s,
+        network_backend=AsyncioBackend(),
+    )
 
 
 def _for_httpcore(url: httpx2.URL) -> httpcore2.URL:
     return httpcore2.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path)
 
 
-class _ProxiedReply:
+class _ReplyBody:
     def __init__(self, reply: httpcore2.Response) -> None:
-        self.status, self.headers = reply.status, reply.headers
-        self._reply, self._chunks = reply, reply.aiter_stream()
+        self._reply = reply
+        self._chunks = reply.aiter_stream()
 
     async def read(self) -> bytes:
         return await anext(self._chunks, b"")

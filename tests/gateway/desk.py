@@ -129,8 +129,7 @@ class Desk:
                 await asyncio.sleep(self.service_s * (10 if self._random.random() < self.stalls else 1))
                 for count in range(self.tokens):
                     if count == self.hang_after:
-                        if streamed:
-                            send(b'data: {"half an ev')
+                        send(b'data: {"half an ev')
                         self._log(self.hung, prompt)
                         await asyncio.Future()
                     if streamed:

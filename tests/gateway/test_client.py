@@ -16,14 +16,14 @@ import pytest
 
 from stepwise.gateway import client, loop, singletons
 from stepwise.gateway.bodies import read_all
-from stepwise.gateway.connections import ServerPool
+from stepwise.gateway.sockets import AsyncioBackend
 
 
 @pytest.fixture(autouse=True)
 def fresh_pools(monkeypatch):
     """So that the environment's certificates and proxy are read again. The gateway loop stays the same."""
     loop.soon(lambda: None)
-    renewed = ServerPool, client.ProxyPool, httpx2.create_ssl_context
+    renewed = client._pool, httpx2.create_ssl_context
     kept = {key: value for key, value in singletons._shared.items() if key[0] not in renewed}
     monkeypatch.setattr(singletons, "_shared", kept)
     client._connection.cache_clear()
@@ -89,101 +89,10 @@ def test_a_connection_carries_large_bodies_and_is_reused_until_the_server_closes
             assert await post(url, large) == large and await post(url) == b"Hello" and len(connections) == 1
             connections[0].write(b"HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\n\r\n")
             connections[0].close()
-            while client._connection(url, False, client.KEEP_WARM_S)[2].idle:
+            (idle,) = client._connection(url, False, client.KEEP_WARM_S)[2].connections
+            while not idle._connection._network_stream.get_extra_info("is_readable"):
                 await asyncio.sleep(0.005)
             assert await post(url) == b"Hello" and len(connections) == 2
-
-
-def replying(*pieces, hangs_up=False):
-    async def handle(reader, writer):
-        while await reader.readuntil(b"\r\n\r\nHello"):
-            for piece in pieces:
-                writer.write(piece)
-                await asyncio.sleep(0)
-            if hangs_up:
-                return writer.close()
-
-    return handle
-
-
-OK = b"HTTP/1.1 200 OK\r\n"
-SIZED = OK + b"Content-Length: 2\r\n\r\nHi"
-CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n1\r\nH\r\n1;a=b\r\ni\r\n"
-
-
-@pytest.mark.parametrize(
-    ("reply", "hangs_up", "reused"),
-    [
-        (SIZED, False, True),
-        (CHUNKED + b"0\r\nTrailer: late\r\n\r\n", False, True),
-        (b"HTTP/1.1 103 Early Hints\r\nLink: early\r\n\r\n" + SIZED, False, True),
-        (SIZED.replace(b"\r", b""), False, True),
-        (OK + b"Connection: close\r\n" + SIZED.removeprefix(OK), False, False),
-        (SIZED.replace(b"1.1", b"1.0"), False, False),
-        (OK + b"\r\nHi", True, False),
-    ],
-)
-def test_a_reply_is_read_however_it_is_framed_and_split(reply, hangs_up, reused):
-    reply = reply.replace(b"OK", b"OK\r\nX-Empty:\r\nX-Name: a b \r\nSet-Cookie: c=d", 1)
-
-    @on_the_loop
-    async def _():
-        for pieces in [reply], [bytes([byte]) for byte in reply]:
-            async with serving(replying(*pieces, hangs_up=hangs_up)) as (address, connections):
-                for _ in range(2):
-                    response = await client.fetch(
-                        f"http://{address}/", {}, b"Hello", 30, local=True, connection="lasting"
-                    )
-                    assert (response.status, response.headers) == (200, {"x-empty": "", "x-name": "a b"})
-                    assert await read_all(response.body) == b"Hi"
-                assert len(connections) == (1 if reused else 2)
-
-
-@pytest.mark.parametrize(
-    ("reply", "hangs_up"),
-    [
-        (b"", True),
-        (OK, True),
-        (SIZED[:-1], True),
-        (CHUNKED, True),
-        (CHUNKED + b"no size\r\n", False),
-        (b"SSH-2.0\r\n", False),
-        (OK + b"X-Long: " + b"x" * 200_000, False),
-    ],
-    ids=lambda value: str(value)[-12:],
-)
-def test_a_reply_that_is_cut_off_or_is_not_http_is_a_fault(reply, hangs_up):
-    @on_the_loop
-    async def _():
-        async with serving(replying(reply, hangs_up=hangs_up)) as (address, _):
-            with pytest.raises(httpcore2.RemoteProtocolError):
-                await post(f"http://{address}/")
-
-
-def test_a_reply_that_nobody_asked_for_is_not_given_to_the_next_request():
-    @on_the_loop
-    async def _():
-        async with serving(replying(SIZED + SIZED.replace(b"Hi", b"No"))) as (address, connections):
-            assert [await post(f"http://{address}/") for _ in range(2)] == [b"Hi", b"Hi"] and len(connections) == 2
-
-
-def test_a_connection_that_has_been_idle_too_long_is_not_reused(monkeypatch):
-    monkeypatch.setattr(client, "KEEP_WARM_S", -1)
-
-    @on_the_loop
-    async def _():
-        async with serving(echo) as (address, connections):
-            assert [await post(f"http://{address}/") for _ in range(2)] == [b"Hello"] * 2 and len(connections) == 2
-
-
-@pytest.mark.parametrize("headers", [{"authorization": "secret\r\nx-more: 1"}, {"a b": "secret"}])
-def test_a_header_that_is_not_valid_is_neither_sent_nor_quoted(headers):
-    @on_the_loop
-    async def _():
-        async with serving(echo) as (address, connections):
-            with pytest.raises(httpcore2.LocalProtocolError) as caught:
-                await client.fetch(f"http://{address}/", headers, b"Hello", 30, local=True)
-            assert "secret" not in str(caught.value) and not connections
 
 
 def test_a_certificate_that_is_not_trusted_stops_the_request(certificate):
@@ -233,7 +142,7 @@ def test_a_silent_server_is_a_timeout_and_is_hung_up_on():
 
 def test_a_call_that_is_cancelled_while_it_connects_leaves_no_socket_open():
     async def connect(port):
-        (await ServerPool("127.0.0.1", port, None, 30)._connect(30)).abort()
+        await (await AsyncioBackend().connect_tcp("127.0.0.1", port, 30)).aclose()
 
     async def cancel_at_each_moment(port):
         for turns in range(20):

@@ -5,11 +5,11 @@ import json
 import shutil
 import time
 
+import httpcore2
 import openai
 import pytest
 
 from stepwise.gateway import loop
-from stepwise.gateway.connections import Connection
 from stepwise.gateway.llama.api import LlamaApi
 from tests.gateway.calling import at_once, calls, chat, decided, routed, run, text
 from tests.gateway.llama import SPLIT
@@ -211,16 +211,16 @@ def test_a_request_straight_after_a_stream_is_not_lost(llama):
 
 def test_a_connection_to_llama_server_is_not_reused_after_a_completion(llama, monkeypatch):
     server, sent = llama(["-np", "1"]), []
-    send = Connection.send
+    send = httpcore2.AsyncConnectionPool.handle_async_request
 
-    def noting(connection, request, timeout_s, *, keep_alive):
-        sent.append((b"\r\nconnection: close\r\n" in request, keep_alive))
-        return send(connection, request, timeout_s, keep_alive=keep_alive)
+    def noting(transport, request):
+        sent.append(request)
+        return send(transport, request)
 
-    monkeypatch.setattr(Connection, "send", noting)
+    monkeypatch.setattr(httpcore2.AsyncConnectionPool, "handle_async_request", noting)
     api = LlamaApi(server.supervisor.root, {}, 30, local=True)
     loop.submit(api.prefill({"messages": [{"role": "user", "content": "Hi"}]}, 0)).result()
-    assert sent == [(True, False)]
+    assert [dict(request.headers)[b"connection"] for request in sent] == [b"close"]
 
 
 def test_a_timestamp_at_the_top_is_named(llama):

@@ -13,8 +13,6 @@ import httpcore2
 import psutil
 import urllib3
 
-from stepwise.gateway.connections import ServerPool
-
 
 class Holdings(NamedTuple):
     resident_mb: float
@@ -30,8 +28,6 @@ def kept_alive(pool):
     if type(pool) in (httpcore2.ConnectionPool, httpcore2.AsyncConnectionPool):
         idle = [each._connection for each in pool.connections if each._connection and each.is_idle()]
         return [each._network_stream.get_extra_info("socket") for each in idle]
-    if type(pool) is ServerPool:
-        return [each.transport.get_extra_info("socket") for each in pool.idle]
     if type(pool) is urllib3.HTTPConnectionPool and pool.pool:
         return [each.sock for each in pool.pool.queue if each and each.sock]
     return []
