@@ -14,7 +14,8 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from wrapt import FunctionWrapper
@@ -122,6 +123,12 @@ def _effects(here: CallContext, handling: Handling) -> Any:
     return writing(here) if handling.writes else writes.NO_WRITE
 
 
+@contextmanager
+def _as_a_write(here: CallContext, handling: Handling, timed: spans.traced) -> Iterator[list[Any]]:
+    with _effects(here, handling), timed as results:
+        yield results
+
+
 def _function(original: Any, describe: Describer) -> Any:
     def tap(*args: Any, **kwargs: Any) -> Any:
         here, handling = _described(describe, original, args, kwargs)
@@ -132,7 +139,7 @@ def _function(original: Any, describe: Describer) -> Any:
             return send()
         if not (timed := calls_lookup.timer_for(here, handling.request)):
             return calls_lookup.ask(here, handling.request, send)
-        with _effects(here, handling), timed as results:
+        with _as_a_write(here, handling, timed) if handling.writes else timed as results:
             results.append(send())
         return results[0]
 
@@ -149,7 +156,7 @@ def _coroutine(original: Any, describe: Describer) -> Any:
             return await send()
         if not (timed := calls_lookup.timer_for(here, handling.request)):
             return await calls_lookup.ask_async(here, handling.request, send)
-        with _effects(here, handling), timed as results:
+        with _as_a_write(here, handling, timed) if handling.writes else timed as results:
             results.append(await send())
         return results[0]
 

@@ -42,12 +42,12 @@ class Running:
         node = invocation.nodes.get(step.name)
         read_only = invocation.read_only or (node is not None and is_read_only(step.settings, node.bound, step.name))
         context = CallContext(step, step.span or parent, ignore_effects=invocation.ignore_effects, read_only=read_only)
-        self._span_token = step.span and recorder.enter(step.span)
+        self._span_token = recorder.enter(step.span) if step.span and recorder.mirrored else None
         self._context_token = current.set(context)
         return self._task()
 
     def _task(self) -> Any:
-        task, runnable = self.step.task, self.step.lookahead.runnable_for(self.step)
+        task, runnable = self.step.task, self.step.run.lookahead.runnable_for(self.step)
         if runnable is None and not task.retry_policy:
             return task
         proc = copy.copy(task.proc)
@@ -79,7 +79,8 @@ class Running:
         if run.table.inherited:
             return
         if span := step.span:
-            run.recorder.leave(self._span_token)
+            if self._span_token is not None:
+                run.recorder.leave(self._span_token)
             span.end_ms = span.got_ms = run.recorder.now()
             if error is not None:
                 span.status, span.error = spans.outcome(error)
@@ -94,7 +95,7 @@ class Running:
 
 def _end(step: Step, *, failed: bool) -> None:
     run, invocation = step.run, step.invocation
-    effect = Effect.WORLD if failed else step.lookahead.effects(step)
+    effect = Effect.WORLD if failed else run.lookahead.effects(step)
     with run.table.lock:
         step.count(effect)
         invocation.effects = max(invocation.effects, step.effects, *map(_EFFECTS, step.children))
@@ -102,4 +103,4 @@ def _end(step: Step, *, failed: bool) -> None:
         invocation.running -= step.task.id in invocation.steps and invocation.running > 0
         step.finished, step.failed = True, failed
         run.progress += 1
-    step.lookahead.step_ended(step, effect)
+    run.lookahead.step_ended(step, effect)

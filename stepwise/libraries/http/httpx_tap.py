@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import traceback
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from functools import cache, partial
 from itertools import islice
 from operator import itemgetter
@@ -36,7 +36,8 @@ class _Httpx(HttpLibrary):
         return int(response.status_code)
 
     def header(self, response: Any, name: str) -> str | None:
-        return self.headers(response, (name,))[0]
+        value: bytes | None = dict(map(_NAME_AND_VALUE, response.headers._list)).get(name.encode())
+        return None if value is None else value.decode("latin-1")
 
     def headers(self, response: Any, names: tuple[str, ...]) -> list[str | None]:
         """Look in httpx's own list, since its `get` raises and catches an error for a missing header."""
@@ -120,6 +121,18 @@ def _observed_stream_class(library: Any) -> type[_ObservedStream]:
     return type("ObservedStream", (_ObservedStream, library.SyncByteStream, library.AsyncByteStream), {})
 
 
+class _RawHeaders:
+    """A request's headers as they are now. Their pairs are made on demand, since nobody looks at most requests'."""
+
+    __slots__ = ("_entries",)
+
+    def __init__(self, entries: list[tuple[bytes, bytes, bytes]]) -> None:
+        self._entries = tuple(entries)
+
+    def __iter__(self) -> Iterator[tuple[bytes, bytes]]:
+        return map(_AS_WRITTEN, self._entries)
+
+
 def _wire(library: Any, transport: Any, request: Any, *, streamed: bool | None) -> WireRequest:
     pool = transport._pool
     # A context may hold a client certificate, which cannot be read back from it.
@@ -127,7 +140,7 @@ def _wire(library: Any, transport: Any, request: Any, *, streamed: bool | None) 
     tls = vars(transport).get("stepwise_tls", id(transport)) if url.startswith("https:") else None
     setup = tls, str(getattr(pool, "_proxy_url", "")), getattr(pool, "_uds", None)
     body = request.stream._stream if isinstance(request.stream, library.ByteStream) else None
-    headers = [*map(_AS_WRITTEN, request.headers._list)]
+    headers: Iterable[tuple[bytes, bytes]] = _RawHeaders(request.headers._list)
     timeout_s = seconds(request.extensions.get("timeout", {}).get("read"))
     if logins := getattr(pool, "_proxy_headers", None):
         headers = [*headers, *logins]
