@@ -208,3 +208,12 @@ def test_a_streamed_read_is_not_buffered_where_its_redirect_woke_the_scout(feed)
     record.fruitless = 2
     record.calls.update(dict.fromkeys(graph.nodes, 0))
     assert graph.invoke({})["a"][-1].page_content == "in time"
+
+
+@two_ways
+def test_an_early_reply_still_tells_which_address_it_came_from(same):
+    def peer(state):
+        connection = client.get(search_url("b")).extensions["network_stream"]
+        return {"b": connection.get_extra_info("server_addr")[0]}
+
+    assert "127.0.0.1" in str(same(row(say("a"), peer), together="a b").results)

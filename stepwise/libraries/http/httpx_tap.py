@@ -52,8 +52,7 @@ class _Httpx(HttpLibrary):
             parts = [part async for part in response.stream] if self.is_async else list(response.stream)
         finally:
             await io.call(self.discard, response)
-        kept = {name: value for name, value in response.extensions.items() if isinstance(value, bytes)}
-        return Reply(response.status_code, "", tuple(response.headers.raw), b"".join(parts), extra=kept)
+        return Reply(response.status_code, "", tuple(response.headers.raw), b"".join(parts), extra=response.extensions)
 
     def rebuild(self, reply: Reply) -> Any:
         stream = self.library.ByteStream(reply.body)

@@ -122,7 +122,10 @@ class HttpRead(CallAdapter):
         sent = [*parse_qsl(urlsplit(url).query), *((text(name), text(value)) for name, value in self.wire.headers)]
         secrets = [value.rpartition(" ")[2] for name, value in sent if _ECHO_RISK.search(name)]
         echoed = any(len(secret) >= 8 and secret in repr((kept, answer.body)) for secret in secrets)
-        return None if echoed or answer.url not in ("", url) else replace(answer, headers=kept)
+        extra = answer.extra
+        if type(extra) is dict:  # httpx's, which holds its connection too
+            extra = {name: value for name, value in extra.items() if type(value) is bytes}
+        return None if echoed or answer.url not in ("", url) else replace(answer, headers=kept, extra=extra)
 
     def from_cache(self, stored: Any) -> Any:
         return replace(stored, url=self.wire.url)
