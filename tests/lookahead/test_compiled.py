@@ -85,6 +85,12 @@ def test_what_is_unknown_is_not_taken_for_a_value(source):
         value_of(source, a={"k": Unknown(absent=True)}, b=Unknown(str))
 
 
+@pytest.mark.parametrize("source", ["a.get(b)", "a.get(b, 1)", "b in a", "b not in a"])
+def test_a_key_that_only_the_real_config_has_is_not_taken_to_be_missing(source):
+    with pytest.raises(NotPlain):
+        value_of(source, a={"thread_id": "1"}, b="checkpoint_ns")
+
+
 def test_a_made_up_id_reaches_no_request():
     with pytest.raises(NotPlain):
         value_of("message.id", lambda work: work(Evaluator()), message=AIMessage("", id=f"{MADE_UP}1"))

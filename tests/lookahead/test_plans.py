@@ -484,3 +484,12 @@ def test_a_plan_that_is_shed_keeps_its_reads_fresh_and_starts_no_more(passes, mo
     passes.clear()
     seen = check_as_plain(builder, graph, together="a c")
     assert seen.traffic.in_turn(["a", "b", "d", "e"]) and not passes and len(shed) < 5
+
+
+def test_a_plan_does_not_guess_at_what_langgraph_adds_to_the_config():
+    def step(state, config):
+        asked = state["question"]
+        return {"b": ask("b " + (asked if asked != "third" else config["configurable"].get("checkpoint_ns", "no")[:4]))}
+
+    builder = row(say("a"), step)
+    check_as_plain(builder, planned(builder), linger="a")

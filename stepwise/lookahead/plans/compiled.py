@@ -19,6 +19,7 @@ from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 
 from stepwise.calls.keys import is_flat
 from stepwise.scout import attributes, calling
+from stepwise.scout.containers import UNSEEN_KEYS
 from stepwise.scout.evaluator import Evaluator
 from stepwise.scout.isolation import quietly
 from stepwise.scout.kinds import attributes_of, is_data, lookup
@@ -88,9 +89,16 @@ class PlainOperations:
         return getattr(operator, name)(self.simple(left), self.simple(right))
 
     def contains(self, part: Any, whole: Any) -> bool:
+        if type(whole) is dict:
+            self._check_key(whole, part)
         if type(self.sized(whole)) is str or is_flat(whole):
             return self.simple(part) in whole
         raise NotPlain
+
+    def _check_key(self, mapping: dict[Any, Any], key: Any) -> None:
+        """Whether the real run's dict has the key must be sure. Its config has keys that the scout's lacks."""
+        if self.simple(key) not in mapping and (key in UNSEEN_KEYS or Unknown in map(type, mapping.values())):
+            raise NotPlain
 
     def is_none(self, value: Any) -> bool:
         return _known(value) is None
@@ -130,8 +138,8 @@ class PlainOperations:
             if name == "join" and len(args) == 1 and type(args[0]) is list and is_flat(args[0]):
                 return obj.join(self.elements(args[0]))
         if type(obj) is dict and name == "get" and args and not kwargs:
-            key = self.simple(args[0])
-            return _known((obj if key in obj else self.sized(obj)).get(*args))
+            self._check_key(obj, args[0])
+            return _known(obj.get(*args))
         return self._delegated(lambda r: calling.method(r, obj, name, *args, **kwargs))
 
 
