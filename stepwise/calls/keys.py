@@ -8,6 +8,7 @@ import hashlib
 import marshal
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -96,13 +97,17 @@ def quick_digest(data: Any) -> Any:
     faster than a walk. Data that holds any other object is returned as it is.
     """
     try:
-        seen = hashlib.blake2b(marshal.dumps(data), digest_size=20).digest()
+        dumped = marshal.dumps(data)
     except ValueError:
         return data
+    seen = hashlib.blake2b(dumped, digest_size=20).digest()
     if (key := _data_keys.get(seen)) is None:
         if len(_data_keys) >= MAX_REMEMBERED_KEYS:
             _data_keys.clear()
-        key = _data_keys[seen] = key_of(data)
+        key = key_of(data)
+        with suppress(ValueError):
+            if marshal.dumps(data) == dumped:  # or another thread has changed it, and the key may be of other content
+                _data_keys[seen] = key
     return key
 
 

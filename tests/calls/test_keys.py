@@ -5,6 +5,7 @@ import sys
 import pytest
 from langchain_core.messages import HumanMessage
 
+from stepwise.calls import keys
 from stepwise.run.state import Step
 from tests.support import forked
 from tests.support.harness import synchronous, two_ways, unseen
@@ -97,3 +98,18 @@ print(ChatCall(model, [HumanMessage("hi", id=str(uuid.uuid4()))], None, options,
     monkeypatch.setattr(sys, "argv", ["-c", "seed", "n"])
     exec(script, {})
     assert capsys.readouterr().out == forked.script(script, "n", "seed") != forked.script(script, "seed")
+
+
+def test_data_that_changes_while_it_is_keyed_does_not_keep_the_other_contents_key(monkeypatch):
+    data, key_of = {"user": "ada, whom no other test names"}, keys.key_of
+
+    def overtaken(value):
+        data["user"] = "bob"  # as another thread may
+        return key_of(value)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(keys, "key_of", overtaken)
+        keys.quick_digest(data)
+    bobs = keys.quick_digest(data)
+    data["user"] = "ada, whom no other test names"
+    assert keys.quick_digest(data) != bobs
