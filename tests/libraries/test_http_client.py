@@ -12,7 +12,9 @@ from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
 
 import stepwise
-from tests.support.harness import REPEATS, compare, each, two_ways
+from stepwise.calls import writes
+from stepwise.runtime.urls import server_of
+from tests.support.harness import REPEATS, compare, each, two_ways, unseen
 from tests.support.modules import load
 from tests.support.server import URL, server
 from tests.support.steps import SEARCHES, ask, look, row, say, write
@@ -227,3 +229,18 @@ def test_a_connection_that_outlives_its_run_still_goes_early_and_can_be_closed()
         graph = row(say("a"), lambda state: {"b": [get(connection, label) for label in state["items"]]})
         compare("invoke", graph, options=READS, learn=1, together="a x y z")
     assert vars(connection)["sock"] is None
+
+
+def test_a_connection_that_made_a_stale_read_again_takes_later_early_answers():
+    note = unseen(lambda: writes.note(server_of(URL)))  # as a write by another thread does
+
+    def step(state):
+        with closing(connect()) as connection:
+            connection.request("GET", "/search?q=b")
+            note()
+            found = connection.getresponse().read()
+            write("note this")
+            return {"b": [found, ask("c why"), get(connection, "d")]}
+
+    seen = compare("invoke", row(say("a"), step), options=READS, together=["a b", "c d"], extra=REPEATS)
+    assert seen.traffic.labels("read") == ["b", "b", "d"]

@@ -173,6 +173,7 @@ async def _await_response(
         if read.sent:  # its own response would be in the next one's way
             connection.close()
         raise
+    sockets.note_response(connection)  # it may have connected only now, to make a stale read again
     if read.sent:  # an equal call answered meanwhile, but the code may hold the socket, with this response on its way
         response.close()
         return send()
