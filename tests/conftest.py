@@ -46,7 +46,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def home(tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp(f"home{next(_homes)}", numbered=False)  # pytest's numbering lists every folder
+    folder = tmp_path_factory.mktemp(f"{next(_homes)}-home", numbered=False)  # pytest's numbering lists every folder
     monkeypatch.setenv("STEPWISE_HOME", str(folder))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.getbasetemp() / "config"))  # for the key file
     monkeypatch.setenv("STEPWISE_STRICT", "1")

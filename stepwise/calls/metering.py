@@ -40,6 +40,7 @@ class MeteredCall:
     def __init__(self, io: BlockingIO, step: StepView, scope: Scope, request: CallSpec, *, early: bool) -> None:
         assert scope.max_cost is not None
         self._io, self._step, self._request, self._early, self._cap = io, step, request, early, scope.max_cost
+        self._adapter = request.adapter  # the request may lose it before a stream has been read to its end
         self._price = partial(quote, request, step.settings, step.gateway, scope)
         self._cost = step.run.task.cost(RunCost)
         self._reservation: Reservation | None = None
@@ -83,11 +84,11 @@ class MeteredCall:
         await self._admit()
         with self._sending():
             answer = await self._io.call(send)
-        if self._request.adapter.intercept(answer, self._following):  # an open stream, charged when it ends
+        if self._adapter.intercept(answer, self._following):  # an open stream, charged when it ends
             self._wait_for_reader()
         elif isinstance(answer, Iterator | AsyncIterator):  # a plugin's, which keeps the usage up to date
             self._items = UNSEEN_STREAM_TOKENS
-            self._request.adapter.measure(self._used, answer)
+            self._adapter.measure(self._used, answer)
             self._wait_for_reader()
         else:
             self._charge(answer)
@@ -137,7 +138,7 @@ class MeteredCall:
 
     def _charge(self, answer: Any) -> None:
         """Charge for the usage that the answer reports, or else for its length, or else for the most that it may be."""
-        usd, adapter = self._quote.ceiling, self._request.adapter
+        usd, adapter = self._quote.ceiling, self._adapter
         try:
             if answer is not None:
                 adapter.measure(self._used, answer)
@@ -151,7 +152,7 @@ class MeteredCall:
     def _answer_tokens(self, answer: Any) -> int:
         if answer is None:
             return self._items
-        said = self._request.adapter.content(answer) or {}
+        said = self._adapter.content(answer) or {}
         parts = [part for name in ("output", "tool_arguments") if (part := said.get(name))]
         if not (parts or self._request.streamed):
             return self._quote.answer_limit
@@ -164,7 +165,7 @@ class MeteredCall:
             item = await self._io.next(source)
         if item is not END:
             self._items += 1
-            items.append(item) if items is not None else self._request.adapter.measure(self._used, item)
+            items.append(item) if items is not None else self._adapter.measure(self._used, item)
             self._wait_for_reader()
         return item
 

@@ -68,7 +68,7 @@ def open_invocation(loop: Any, wiring: Wiring, *, is_async: bool) -> Invocation 
     if parent:
         parent.children.append(invocation)
         parent.run.steps.append(parent)
-        parent.count(parent.run.lookahead.effects(parent))  # its reads must see what the step has done so far
+        parent.count(parent.lookahead.effects(parent))  # its reads must see what the step has done so far
     return invocation
 
 

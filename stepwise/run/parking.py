@@ -94,7 +94,7 @@ def may_have_acted(step: Step, error: BaseException | None = None) -> bool:
     inside = (span for span in list(step.run.recorder.trace.spans) if span.parent == step.span.id)
     writes = any(span.kind in ("http", "tool") and span.id not in reads for span in inside)
     return (
-        step.run.lookahead.effects(step, in_all=True) == Effect.WORLD
+        step.lookahead.effects(step, in_all=True) == Effect.WORLD
         or writes
         or cleanups.in_a_users_with(_users_places(error))
     )

@@ -283,6 +283,11 @@ class Step:
         self._queued_ms = 0.0
 
     @property
+    def lookahead(self) -> Lookahead:
+        """The run's, unless a subclass knows its step's effects in another way."""
+        return self.run.lookahead
+
+    @property
     def owner(self) -> Step:
         """The node's own step, which a `@task` is part of."""
         return self.caller.owner if self.caller else self
@@ -374,7 +379,7 @@ class Step:
             call.stack = [(each.f_code.co_filename, each.f_lineno) for each in users_frames(sys._getframe(), context)]
         request.shared &= self.settings.merge and self.settings.mode == "on"
         with table.lock:
-            expected = self.run.lookahead.expect(call)
+            expected = self.lookahead.expect(call)
             # Read-only code is predicted as one call only where one answer can serve several callers.
             request.shared &= not request.transparent or expected.predicted or call.retaken
             request.whole = expected.reads_whole if request.whole is None else request.whole
@@ -390,6 +395,6 @@ class Step:
             if not call.retaken:
                 owner.calls.append(call)
                 self.run.steps += [owner] * (len(owner.calls) == 1)
-            self.run.lookahead.took(call)
-        call.pause = self.run.lookahead.call_began(call, context)
+            self.lookahead.took(call)
+        call.pause = self.lookahead.call_began(call, context)
         return call

@@ -47,7 +47,7 @@ class Running:
         return self._task()
 
     def _task(self) -> Any:
-        task, runnable = self.step.task, self.step.run.lookahead.runnable_for(self.step)
+        task, runnable = self.step.task, self.step.lookahead.runnable_for(self.step)
         if runnable is None and not task.retry_policy:
             return task
         proc = copy.copy(task.proc)
@@ -95,7 +95,7 @@ class Running:
 
 def _end(step: Step, *, failed: bool) -> None:
     run, invocation = step.run, step.invocation
-    effect = Effect.WORLD if failed else run.lookahead.effects(step)
+    effect = Effect.WORLD if failed else step.lookahead.effects(step)
     with run.table.lock:
         step.count(effect)
         invocation.effects = max(invocation.effects, step.effects, *map(_EFFECTS, step.children))
@@ -103,4 +103,4 @@ def _end(step: Step, *, failed: bool) -> None:
         invocation.running -= step.task.id in invocation.steps and invocation.running > 0
         step.finished, step.failed = True, failed
         run.progress += 1
-    run.lookahead.step_ended(step, effect)
+    step.lookahead.step_ended(step, effect)

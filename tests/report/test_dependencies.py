@@ -100,7 +100,7 @@ def test_the_demos_arrows_are_its_real_ones_under_the_scout_and_under_a_kept_pla
 
 
 def test_a_run_that_was_shed_has_unknown_dependencies_and_no_chain(demo, monkeypatch):
-    monkeypatch.setattr(governor.GOVERNOR, "allows", lambda costs, probing: False)
+    monkeypatch.setattr(governor.GOVERNOR, "allows", lambda costs, **how: False)
     trace = demo[0]()
     arrows, unknown = picture(trace)
     assert (arrows, unknown >= set(REAL)) == (set(), True)

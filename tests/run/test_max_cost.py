@@ -12,7 +12,10 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.vectorstores import InMemoryVectorStore
 
 import stepwise
+from stepwise.calls.context import current
 from stepwise.calls.run_cost import RunCost
+from stepwise.calls.spec import NO_ADAPTER
+from stepwise.lookahead.scheduler import _drop_arguments
 from stepwise.runtime.sync_async import SYNC, finish
 from stepwise.trace.recorder import listen
 from tests.gateway.calling import calls, decided, run
@@ -190,6 +193,17 @@ def test_nor_for_one_that_nobody_reads(traffic, monkeypatch):
     monkeypatch.setattr("stepwise.calls.run_cost.UNREAD_S", 0.01)
     run(work, max_cost=2.5, **PRICES)
     assert traffic.labels() == ["a", "b"]
+
+
+def test_a_stream_that_is_read_after_its_arguments_were_freed_is_charged_by_its_usage():
+    def work():
+        events, step = gpt.chat.completions.create(**ASKED, stream=True, stream_options=usage), current.get().step
+        _drop_arguments(step.calls)  # as at the end of a planned step
+        assert step.calls[0].request.adapter is NO_ADAPTER and list(events)
+        return step.run.task.cost(RunCost).spent
+
+    usage, prices = {"include_usage": True}, {"stand-in": {"input": 1e6, "output": 0}}
+    assert run(work, call_ahead=True, max_cost=1000, prices=prices)[0] == next(iter(USAGE.values()))
 
 
 def test_a_thread_that_outlives_its_run_shares_its_cap(traffic):

@@ -160,7 +160,7 @@ def test_a_name_that_is_no_step_is_refused():
 def test_a_shed_run_does_not_learn(monkeypatch):
     graph = stepwise.wrap(row(unreadable(EACH)).compile(), learn=True)
     teach(graph)
-    monkeypatch.setattr(governor.GOVERNOR, "allows", lambda costs, probing: False)
+    monkeypatch.setattr(governor.GOVERNOR, "allows", lambda costs, **how: False)
     assert not early(run(graph))
 
 
