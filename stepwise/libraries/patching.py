@@ -48,6 +48,8 @@ _PROVIDERS = (
     "langchain_xai", "langchain_mistralai",
 )  # fmt: skip
 _PRICED = ("model", "embedding")
+# LangChain asks for these methods' signatures at each call, and would have to look through the tap each time.
+_INSPECTED = ("_generate", "_agenerate", "_run", "_arun")
 _watched: list[tuple[type, str]] = []  # their methods on the way to the network, which `mocked` checks
 
 
@@ -267,6 +269,8 @@ def tap(
     if type(original) is types.FunctionType and not _is_tap(original):
         awaits = inspect.iscoroutinefunction(original) if is_async is None else is_async
         tap = _named_like(original, _tap_of(original, describe, access, awaits=awaits), rule)
+        if name in _INSPECTED:
+            tap.__signature__ = inspect.signature(original)
         if proxy is None:
             patches.install(cls, name, tap, Purpose.CALLS)
         else:
