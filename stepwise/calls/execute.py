@@ -12,7 +12,7 @@ from typing import Any
 
 from stepwise.calls import hosts, spans
 from stepwise.calls.cache import through_cache
-from stepwise.calls.context import Abandon, CallContext, at
+from stepwise.calls.context import Abandon, CallContext, at, current
 from stepwise.calls.table import Entry
 from stepwise.runtime.sync_async import ASYNC, END, SYNC, BlockingIO, finish, in_thread
 from stepwise.runtime.threads import NoThread
@@ -53,10 +53,13 @@ class Execution:
     async def next(self, send: Callable[[], Any]) -> Any:
         """The next item of a stream, or END."""
         entry, work = self.entry, self.entry.work
+        token = current.set(self.here)  # `at` would cost each token three more calls
         try:
-            with at(self.here):
+            try:
                 self.source = self.source or send()
                 item = await self.io.next(self.source)
+            finally:
+                current.reset(token)
             if entry.cancelled:
                 raise Abandon
         except BaseException as error:

@@ -105,8 +105,12 @@ class Lookup:
                 await execution.end(None, error)
             raise
 
-    async def next(self) -> Any:
-        """The next item of a stream. One that we abandoned before its first item was delivered is made again."""
+    def next(self) -> Coroutine[Any, Any, Any]:
+        """The next item of a stream."""
+        return self.execution.next(self.send) if self.execution else self._next_by_table()
+
+    async def _next_by_table(self) -> Any:
+        """A stream that we abandoned before its first item was delivered is made again."""
         while True:
             entry = (self.arrival or await self._arrive()).entry
             if self.execution:

@@ -88,8 +88,8 @@ class AsyncIO(BlockingIO):
         result = function(*args)
         return result if type(result) is CoroutineType else _awaited(result)
 
-    async def next(self, iterator: Any) -> Any:
-        return await anext(iterator, END)
+    def next(self, iterator: Any) -> Any:
+        return anext(iterator, END)  # with no frame of our own, which would be resumed for each token
 
     async def close(self, iterator: Any) -> None:
         if hasattr(iterator, "aclose"):

@@ -16,6 +16,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from stepwise.trace.model import Billing, Span
@@ -56,6 +58,8 @@ _CONVENTIONS = {
     "reasoning": "gen_ai.usage.reasoning.output_tokens",
     "model": "gen_ai.response.model",
 }
+_MESSAGE, _CONTENT = attrgetter("message"), attrgetter("content")
+_METADATA = attrgetter("generation_info", "message.response_metadata")
 _STANDARD_TIERS = ("default", "standard", "auto", "on_demand")
 
 
@@ -92,21 +96,17 @@ def record_usage(span: Span, reply: Any) -> None:
 
 def from_langchain(generations: Sequence[Any], llm_output: Mapping[str, Any] | None = None) -> Usage:
     """The usage of a chat model's one generation, or of all the chunks of its stream."""
-    reports = [from_report(report) for each in generations if (report := vars(each.message).get("usage_metadata"))]
+    messages = [*map(_MESSAGE, generations)]  # a stream has thousands, so no Python code runs for each
+    reports = [*map(from_report, filter(None, map(dict.get, map(vars, messages), repeat("usage_metadata"))))]
     # Chunks should report increments. A prompt is read once, so one that is counted again marks running totals.
     running = len(reports) > 1 and sum(bool(report.input) for report in reports) > 1
     usage = NO_USAGE
     for report in reports:
         usage = _combined(usage, report, max if running else int.__add__)
     metadata: dict[str, Any] = dict(llm_output or {})
-    blocks: list[Any] = []
-    for each in generations:
-        message = each.message
-        if each.generation_info:
-            metadata.update(each.generation_info)
-        metadata.update(message.response_metadata)
-        if type(message.content) is list:
-            blocks += message.content
+    for part in filter(None, chain.from_iterable(map(_METADATA, generations))):
+        metadata |= part
+    blocks = [*chain.from_iterable(filter(list.__instancecheck__, map(_CONTENT, messages)))]
     # LangChain drops some of what is billed, but passes on the provider's own report of an unstreamed call.
     usage = usage.merged(from_report(_first(metadata, ("token_usage", "usage"))))
     return usage if usage == NO_USAGE else usage.merged(_described(metadata, blocks))
