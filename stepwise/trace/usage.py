@@ -16,8 +16,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain, repeat
-from operator import attrgetter
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from stepwise.trace.model import Billing, Span
@@ -59,6 +59,7 @@ _CONVENTIONS = {
     "model": "gen_ai.response.model",
 }
 _MESSAGE, _CONTENT = attrgetter("message"), attrgetter("content")
+_USAGE = methodcaller("get", "usage_metadata")
 _METADATA = attrgetter("generation_info", "message.response_metadata")
 _STANDARD_TIERS = ("default", "standard", "auto", "on_demand")
 
@@ -97,7 +98,7 @@ def record_usage(span: Span, reply: Any) -> None:
 def from_langchain(generations: Sequence[Any], llm_output: Mapping[str, Any] | None = None) -> Usage:
     """The usage of a chat model's one generation, or of all the chunks of its stream."""
     messages = [*map(_MESSAGE, generations)]  # a stream has thousands, so no Python code runs for each
-    reports = [*map(from_report, filter(None, map(dict.get, map(vars, messages), repeat("usage_metadata"))))]
+    reports = [*map(from_report, filter(None, map(_USAGE, map(vars, messages))))]
     # Chunks should report increments. A prompt is read once, so one that is counted again marks running totals.
     running = len(reports) > 1 and sum(bool(report.input) for report in reports) > 1
     usage = NO_USAGE

@@ -83,7 +83,7 @@ def test_a_refused_call_does_not_wait_for_another_runs_early_call(model):
     slow = stepwise.wrap(row(say("a", model=model), say("b", model=model)).compile())
     with ThreadPoolExecutor() as pool:
         pool.submit(slow.invoke, GIVEN)
-        assert traffic.wait(lambda: "b" in traffic.labels())
+        assert traffic.wait(lambda: len(traffic.log) == 2 and [each.label for each in traffic.flying] == ["b"])
         assert stepwise.wrap(row(say("c", model=model)).compile()).invoke(GIVEN)["c"]
         assert [request.label for request in traffic.flying] == ["b"]
         traffic.close()
