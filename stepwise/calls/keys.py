@@ -134,10 +134,8 @@ def sketch(value: Any, other: Callable[[Any], Hashable], depth: int = 3) -> Hash
     if cls not in (list, tuple, dict) or len(value) > 32 or not depth:
         return other(value)
     if cls is dict:
-        if _SCALARS.issuperset(map(type, chain(value, value.values()))):
-            return tuple(value), tuple(value.values())
         return sketch(tuple(value), other, depth), sketch(tuple(value.values()), other, depth)
-    if _SCALARS.issuperset(map(type, value)):
+    if is_flat(value):
         return tuple(value)
     return tuple([item if type(item) in _SCALARS else sketch(item, other, depth - 1) for item in value])
 

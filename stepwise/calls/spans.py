@@ -69,7 +69,7 @@ def mark(request: CallSpec, span: Span | None, value: Any) -> None:
 
 
 def measure(here: CallContext, request: CallSpec, span: Span, value: Any) -> None:
-    if span.served and not request.streamed:
+    if not request.streamed:
         mark(request, span, value)
     try:
         request.adapter.measure(span, value)
@@ -102,8 +102,7 @@ class traced:
         else:
             meter = span if self._request.kind in ("model", "embedding") else None
             inside = here._replace(span=span, meter=meter, **self._inside)
-            recorder = here.step.run.recorder
-            self._tokens = recorder.enter(span) if recorder.mirrored else None, current.set(inside)
+            self._tokens = here.step.run.recorder.enter(span), current.set(inside)
         return self._results
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -111,8 +110,7 @@ class traced:
         current.reset(self._tokens[1])
         if error is None:
             measure(here, self._request, self._span, value)
-        if self._tokens[0] is not None:
-            here.step.run.recorder.leave(self._tokens[0])
+        here.step.run.recorder.leave(self._tokens[0])
         end(here, self._request, self._span, value, error)
         if entry := self._entry:
             entry.error, entry.usable, entry.ended = error, error is None, True

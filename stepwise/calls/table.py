@@ -21,8 +21,6 @@ from stepwise.runtime import forks
 from stepwise.runtime.streams import StreamBuffer
 from stepwise.trace.model import Span
 
-_MEMORY, _WORLD = Effect.MEMORY, Effect.WORLD  # looking up an enum's member is slow
-
 
 class Entry:
     """One call that is in flight or has ended. Most fields keep their defaults, so those are set on the class.
@@ -157,8 +155,8 @@ class CallTable:
         """Count an effect, which makes the reads that began before it stale."""
         if effect:
             with self.lock:
-                self.counts[_MEMORY] += 1
-                self.counts[_WORLD] += effect is _WORLD
+                self.counts[Effect.MEMORY] += 1
+                self.counts[Effect.WORLD] += effect == Effect.WORLD
 
     def fresh(self, entry: Entry) -> bool:
         """Whether an entry is usable, and nothing has happened since it began that could change its answer."""

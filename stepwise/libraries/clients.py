@@ -8,7 +8,7 @@ import types
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
 from itertools import chain, compress, repeat
-from operator import is_, is_not
+from operator import is_not
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -118,8 +118,7 @@ class ClientDigests(dict[int, bytes]):
     def settings_of(self, model: Any) -> Any:
         """For a key that stays in this process."""
         name, settings = settings_of(model)
-        for field in compress(list(settings), map(is_, [*map(type, settings.values())], repeat(SecretStr))):
-            settings[field] = settings[field].get_secret_value()
+        settings |= {field: value.get_secret_value() for field, value in settings.items() if type(value) is SecretStr}
         roots = {root: self.of(settings[root]) for root in _ROOT_CLIENTS if root in settings}
         return quick_digest((name, settings | roots))
 

@@ -42,7 +42,7 @@ class Running:
         node = invocation.nodes.get(step.name)
         read_only = invocation.read_only or (node is not None and is_read_only(step.settings, node.bound, step.name))
         context = CallContext(step, step.span or parent, ignore_effects=invocation.ignore_effects, read_only=read_only)
-        self._span_token = recorder.enter(step.span) if step.span and recorder.mirrored else None
+        self._span_token = step.span and recorder.enter(step.span)
         self._context_token = current.set(context)
         return self._task()
 
@@ -79,8 +79,7 @@ class Running:
         if run.table.inherited:
             return
         if span := step.span:
-            if self._span_token is not None:
-                run.recorder.leave(self._span_token)
+            run.recorder.leave(self._span_token)
             span.end_ms = span.got_ms = run.recorder.now()
             if error is not None:
                 span.status, span.error = spans.outcome(error)

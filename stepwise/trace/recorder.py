@@ -61,12 +61,10 @@ class Recorder:
         self._count = 0
         self._open: dict[int, Span] = {}  # by id, until they are closed
         self._clean: dict[int, object] = {}  # by span id, the content that is known to be scrubbed
-        self._names: dict[str, str] = {}  # each call's name in the trace
         self._hosts: dict[str, str] = {}  # each one's name in the trace
         self._decided: set[Decision] = set()
         self._finished = False
         self._mirror = _guarded(otel.mirror, self.trace, settings)
-        self.mirrored = self._mirror is not None  # to OpenTelemetry. If not, `enter` and `leave` do nothing
 
     def now(self) -> float:
         """Milliseconds since the run began."""
@@ -83,7 +81,7 @@ class Recorder:
         """A new span. Past the cap, or after `finish`, it is still usable but goes nowhere."""
         now = (time.perf_counter() - self._zero) * 1000
         if kind != "step":
-            name = self._names.get(name) or self._names.setdefault(name, _guarded(self._label, name) or kind)
+            name = _guarded(self._label, name) or kind
         with self._lock:
             self._count += 1
             span = Span(self._count, parent.id if parent else None, kind, name, now, now, now, None)
@@ -110,9 +108,7 @@ class Recorder:
         """Export a span whose fields are final. Closing it again does nothing."""
         if self._open.pop(span.id, None) is None:
             return
-        if span.content is None and span.outline is None and (span.host is None or span.host in self._hosts):
-            span.host = span.host and self._hosts[span.host]
-        else:
+        if span.content is not None or span.host is not None or span.outline is not None:
             _guarded(self._scrub, span)
         if self._mirror is not None:
             _guarded(self._mirror.close, span)

@@ -36,8 +36,7 @@ class _Httpx(HttpLibrary):
         return int(response.status_code)
 
     def header(self, response: Any, name: str) -> str | None:
-        value: bytes | None = dict(map(_NAME_AND_VALUE, response.headers._list)).get(name.encode())
-        return None if value is None else value.decode("latin-1")
+        return self.headers(response, (name,))[0]
 
     def headers(self, response: Any, names: tuple[str, ...]) -> list[str | None]:
         """Look in httpx's own list, since its `get` raises and catches an error for a missing header."""

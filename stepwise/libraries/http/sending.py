@@ -14,7 +14,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 from stepwise.calls import hosts
-from stepwise.calls.context import Abandon, CallContext, active, current
+from stepwise.calls.context import Abandon, CallContext, active, at
 from stepwise.calls.destinations import identifying
 from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest
 from stepwise.runtime import clock
@@ -56,7 +56,7 @@ async def attempt(
     # Where an early call was refused, the real run's own request is the one repeat.
     response = refusal = table.refusals.pop(_identity(wire), None) if table.refusals and not here.early else None
     if refusal is None:
-        crowded, started = bool(host.early) and _crowded(here, host), host.early_started
+        crowded, started = _crowded(here, host), host.early_started
         response = await _send(io, here, client, send)
         if crowded or host.early_started != started:
             refusal = await _as_refusal(io, here, host, client, wire, response)
@@ -139,15 +139,15 @@ def _retry_after_s(client: HttpLibrary, response: Any) -> float:
 
 
 async def _send(io: BlockingIO, here: CallContext, client: HttpLibrary, send: Callable[[], Any]) -> Any:
-    if (early := here.within and here.early) and early.cancelled:
+    if (early := here.early) and early.cancelled:
         raise Abandon
     now, meter = here.step.run.recorder.now, here.meter
     began = now()
     if meter and meter.retries:
         meter.retry_ms = began - meter.start_ms
-    token = current.set(here._replace(owner=HttpLibrary, sent_ms=began))
     try:
-        response = await io.call(send)
+        with at(here._replace(owner=HttpLibrary, sent_ms=began)):
+            response = await io.call(send)
     except Exception as error:
         # A request that found its client's connections all taken was never sent, so the real run makes it.
         if early and (early.cancelled or type(error).__name__ == "PoolTimeout"):
@@ -155,8 +155,6 @@ async def _send(io: BlockingIO, here: CallContext, client: HttpLibrary, send: Ca
         if meter:
             meter.retries += 1
         raise
-    finally:
-        current.reset(token)
     if meter and not here.step.traces_briefly and (served := _server_ms(client, response)) is not None:
         took = (
             meter.served and meter.served.headers_ms

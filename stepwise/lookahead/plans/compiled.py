@@ -1,4 +1,4 @@
-"""Compiles a formula's expression, which then takes a twentieth of the time that the scout would.
+"""Compiles a formula's expression, so that the scout need not interpret it on every run.
 
     hits[0].text.strip() + "?"   ──▶   ops.add(ops.method(ops.attribute(ops.item(hits, 0), "text"), "strip"), "?")
 
