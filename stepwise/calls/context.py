@@ -67,7 +67,8 @@ class StepView(Protocol):
     settings: Settings
     scope: Scope
     max_concurrency: int | None
-    traces_briefly: bool  # the process is short of CPU, so calls are timed and priced, but not compared for an audit
+    only_timed: bool  # its run has no predictor, so its calls get no keys and pass by the table
+    traces_briefly: bool  # also, the process is short of CPU, so calls are not compared for an audit
 
     @property
     def has_handlers(self) -> bool:
@@ -101,9 +102,6 @@ class StepView(Protocol):
 
     def note(self, request: CallSpec, span: Span, value: Any) -> None:
         """Annotate the span of a call that has ended."""
-
-    def unlisted(self, request: CallSpec) -> Entry | None:
-        """An entry outside the table for a `lazy_key` call. None if a predictor is awake, or wakes for it."""
 
     def arrive(self, request: CallSpec, span: Span, here: CallContext, earlier: Arrival | None) -> Arrival:
         """Count the effects that came before this call, and take its entry. `earlier` is its last try, if any."""
@@ -145,7 +143,6 @@ class CallContext(NamedTuple):
     read_only: bool = False  # inside `read_only` code, where every request is a known read
     repeatable: bool = False  # inside a model call or a known read, which may be sent again after a refusal
     retrieval: Retrieval | None = None  # the call of a retriever that this code is inside
-    streams: bool | None = None  # whether the code takes the reply to the HTTP request being sent in parts
     owner: object = None  # the model, tool or store being called, whose inner layers are the same call
     frames: tuple[FrameType, ...] = ()  # of the tasks and threads that led here
 

@@ -28,8 +28,11 @@ class ReadCache(Protocol):
 class Gateway(Protocol):
     """The gateway under one set of settings. Any thread may use it."""
 
-    def transport_for(self, url: str, scope: Scope) -> Transport | None:
-        """What a POST to this URL goes through. None, the usual answer, leaves it to the client's own transport."""
+    def transport_for(self, url: str, scope: Scope, model: str | None = None) -> Transport | None:
+        """What a POST to this URL goes through. None, the usual answer, leaves it to the client's own transport.
+
+        With `model`, the answer for the run's last request may be used again. That does not suit a durable job.
+        """
 
     def note_server(self, url: str, server: str | None) -> None:
         """Learn from the `Server` header of the reply to a POST that had no transport."""

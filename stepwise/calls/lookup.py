@@ -12,7 +12,7 @@ from stepwise.calls.context import Arrival, CallContext, avoid_blocking_loop
 from stepwise.calls.execute import Execution
 from stepwise.calls.spec import CallSpec
 from stepwise.calls.step_threads import lending_slot
-from stepwise.calls.table import Entry
+from stepwise.calls.table import Entry, TimedEntry
 from stepwise.runtime.sync_async import ASYNC, END, SYNC, BlockingIO, blocks_a_loop, finish
 
 
@@ -155,9 +155,8 @@ class Lookup:
 
 def timer_for(here: CallContext, request: CallSpec) -> spans.traced | None:
     """What times a call that the table has no part in, or None if the call needs a `Lookup`."""
-    if request.lazy_key:
-        entry = here.step.unlisted(request)
-        return spans.traced(here, request, entry) if entry else None
+    if request.unkeyed:
+        return spans.traced(here, request, TimedEntry(request)) if here.step.only_timed else None
     return spans.traced(here, request) if request.key is None else None
 
 

@@ -7,7 +7,7 @@ from contextvars import Token
 from typing import Any
 
 from stepwise.calls.context import PARKED, Abandon, CallContext, current
-from stepwise.calls.spec import CallSpec
+from stepwise.calls.spec import NO_ADAPTER, CallSpec
 from stepwise.calls.table import Entry
 from stepwise.trace.model import Span, Status
 
@@ -108,10 +108,8 @@ class traced:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         here, value = self._here, self._results[0] if self._results else None
         current.reset(self._tokens[1])
-        if error is None:
+        if error is None and self._request.adapter is not NO_ADAPTER:
             measure(here, self._request, self._span, value)
-        here.step.run.recorder.leave(self._tokens[0])
+        if self._tokens[0] is not None:
+            here.step.run.recorder.leave(self._tokens[0])
         end(here, self._request, self._span, value, error)
-        if entry := self._entry:
-            entry.error, entry.usable, entry.ended = error, error is None, True
-            entry.release()

@@ -17,7 +17,7 @@ from stepwise.runtime.sync_async import BlockingIO
 from stepwise.settings.scopes import Scope
 from stepwise.trace.decisions.codes import Message
 from stepwise.trace.model import Kind, Span
-from stepwise.trace.outline import Outliner
+from stepwise.trace.recorder import Recorder
 
 if TYPE_CHECKING:
     from stepwise.calls.http_request import HttpRequest
@@ -48,16 +48,10 @@ class CallAdapter:
 
     beneath_taps = False  # it is a bare HTTP request, so no tap above that needs a key to take its answer
 
-    # Identifying it, for a spec with a `lazy_key`
-
-    def real_key(self, tenant: str | None) -> bytes | None:
-        """The key of a call that the real run is making, or None if it can have none."""
-        return None
+    # Sending it early
 
     def destinations(self) -> tuple[Destination, ...] | None:
         return None
-
-    # Sending it early
 
     def sender(self, spec: CallSpec) -> Callable[[], Any] | None:
         """A function that sends the call on private copies of its arguments. None if they no longer match its key."""
@@ -125,7 +119,7 @@ class CallAdapter:
     def follow(self, span: Span, answer: Any, now: Callable[[], float]) -> None:
         """Go on timing an answer that is still open, such as an SDK's stream."""
 
-    def annotate(self, span: Span, answer: Any, outliner: Outliner) -> None:
+    def annotate(self, span: Span, answer: Any, recorder: Recorder) -> None:
         """Add what an audit needs to the real run's span. `answer` is None if the call failed."""
 
     def content(self, answer: Any) -> dict[str, Any] | None:
@@ -150,6 +144,7 @@ class CallSpec:
 
     # What it asks
     key: bytes | None = None  # None: it is traced, but cannot go early or be merged
+    unkeyed: bool = False  # it could have a key and destinations, but its run has no predictor to use them
     likeness: Hashable = None  # equal for reads that look alike. It finds repeats, and never decides an answer
     streamed: bool = False  # the call returns an iterator
     transparent: bool = False  # it is the user's code, and the calls inside it are calls in their own right
@@ -171,7 +166,6 @@ class CallSpec:
     cached_as: Literal["retrieval", "embedding"] | None = None  # its kind in the cache across runs
 
     # Settled later
-    lazy_key: bool = False  # its run has no predictor, so `key` and `destinations` are left out until one wakes
     shared: bool = False  # equal requests may share one answer. The real run clears it where they may not
     is_async: bool = False  # for a real call, set when it is looked up
     whole: bool | None = None  # whether the code reads an HTTP reply whole, and not in parts. The scout may find out

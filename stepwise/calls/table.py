@@ -96,8 +96,8 @@ class Entry:
             abort()
 
 
-class UnlistedEntry(Entry):
-    """A call that the real run sends without the table, since no predictor is awake. Its own span is its `work`."""
+class TimedEntry(Entry):
+    """A call that is only timed, as the taps inside it see it. It is in no table, and its own span is its `work`."""
 
     early = shareable = False
     count = began = 0

@@ -79,8 +79,15 @@ class LayeredGateway:
 
     def __init__(self, settings: Settings, layers: Sequence[type[Layer]]) -> None:
         self._settings, self._layers = settings, layers
+        self._last: tuple[tuple[object, ...], Transport | None] = (), None  # most calls go where the last went
 
-    def transport_for(self, url: str, scope: Scope) -> Transport | None:
+    def transport_for(self, url: str, scope: Scope, model: str | None = None) -> Transport | None:
+        asked, (last, transport) = (url, scope, model, *targets.llama_hosts), self._last
+        if model is None or asked != last:
+            self._last = asked, (transport := self._stack_for(url, scope))
+        return transport
+
+    def _stack_for(self, url: str, scope: Scope) -> Transport | None:
         if not feeds_a_model(url):
             return None
         top: ModelTransport | None = None

@@ -28,6 +28,7 @@ from stepwise.runtime.sync_async import BlockingIO
 from stepwise.scout.kinds import DATA_CLASSES, builds_plainly, only_validates
 from stepwise.trace import outline, usage
 from stepwise.trace.model import Span
+from stepwise.trace.recorder import Recorder
 
 # Stateless classes, whose calls may go early, with the provider's name in OpenTelemetry.
 PROVIDERS = {
@@ -164,10 +165,10 @@ class ChatCall(CallAdapter):
         parts = (answer.generations[:1], answer.llm_output) if isinstance(answer, ChatResult) else (answer, None)
         usage.from_langchain(*parts).store_in(span)
 
-    def annotate(self, span: Span, answer: Any, outliner: outline.Outliner) -> None:
+    def annotate(self, span: Span, answer: Any, recorder: Recorder) -> None:
         said = [(vars(message).get("role") or message.type, message.content) for message in self.messages]
         question = outline.question_of(said, self.options)
-        span.outline = outliner.outline(question, _answer(answer) if span.status == "ok" else None)
+        recorder.outline(span, question, _answer(answer) if span.status == "ok" else None)
 
     def content(self, answer: Any) -> dict[str, Any]:
         sent = [{"role": message.type, "content": message.content} for message in self.messages]
@@ -194,7 +195,7 @@ def _describe(
     if acting:
         return patching.Handling(call.spec(destinations=destinations), writes=True, repeatable=False)
     key = call.real_key(here.scope.tenant) if wanted else None
-    return patching.Handling(call.spec(key=key, destinations=destinations, lazy_key=not wanted), repeatable=True)
+    return patching.Handling(call.spec(key=key, destinations=destinations, unkeyed=not wanted), repeatable=True)
 
 
 class _Tokens:

@@ -36,6 +36,7 @@ from stepwise.settings.scopes import Scope
 
 if TYPE_CHECKING:
     from stepwise.calls.metering import MeteredCall
+    from stepwise.libraries.http.timing import Sending
 
 # Given the sync or async IO, the context, a function that calls the original, the instance and the arguments.
 Policy = Callable[
@@ -204,7 +205,7 @@ class _TracedStream:
 
 
 def _open_stream(io: BlockingIO, here: CallContext, handling: Handling, send: Callable[[], Any]) -> Any:
-    if handling.request.lazy_key or handling.request.key is not None:
+    if handling.request.unkeyed or handling.request.key is not None:
         return calls_lookup.Lookup(io, here, handling.request, send)
     return _TracedStream(io, here, handling, send)
 
@@ -295,18 +296,24 @@ def tap_with(
     policy: Policy,
     outside: Callable[..., Hashable | None] | None = None,
     purpose: Purpose = Purpose.CALLS,
-    only_if: Callable[[CallContext], bool] | None = None,
+    only_if: Callable[[CallContext], object] | None = None,
+    timer: Callable[..., Sending | None] | None = None,
 ) -> None:
     """Tap a method with a policy of its own, written once as a coroutine.
 
     `outside` gets the arguments of a call that is in no run, and gives the host that it may write to.
     `only_if` says whether a call in a run needs the policy, whose frames are resumed at each of the call's waits.
+    `timer` gets the context and the arguments in an `only_timed` step, and may give a block to use in its place.
     """
     original = getattr(cls, name)
     _watch_if_provider(cls, name)
 
     def plain(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (here := active()) and (not only_if or only_if(here)):
+        here = active()
+        if here and timer and here.step.only_timed and (timed := timer(here, self, *args, **kwargs)):
+            with timed:
+                return timed.answered(original(self, *args, **kwargs))
+        if here and (not only_if or only_if(here)):
             return finish(policy(SYNC, here, functools.partial(original, self, *args, **kwargs), self, args, kwargs))
         if here or not outside:
             return original(self, *args, **kwargs)
@@ -314,7 +321,11 @@ def tap_with(
             return original(self, *args, **kwargs)
 
     async def awaiting(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (here := active()) and (not only_if or only_if(here)):
+        here = active()
+        if here and timer and here.step.only_timed and (timed := timer(here, self, *args, **kwargs)):
+            with timed:
+                return timed.answered(await original(self, *args, **kwargs))
+        if here and (not only_if or only_if(here)):
             return await policy(ASYNC, here, functools.partial(original, self, *args, **kwargs), self, args, kwargs)
         if here or not outside:
             return await original(self, *args, **kwargs)

@@ -30,7 +30,7 @@ from stepwise.scout.source import is_framework
 from stepwise.scout.values import Awaitable, Needs, NotUnderstood, Pending, StandIn, Unknown
 from stepwise.trace.decisions import scout as reasons
 from stepwise.trace.model import Span
-from stepwise.trace.outline import Outliner
+from stepwise.trace.recorder import Recorder
 
 STORES = (
     "langchain_core.InMemoryVectorStore",
@@ -220,7 +220,7 @@ class _EmbeddingCall(_Read):
     def measure(self, span: Span, answer: Any) -> None:
         span.input_tokens = span.served.embedded_tokens if span.served else None
 
-    def annotate(self, span: Span, answer: Any, outliner: Outliner) -> None:
+    def annotate(self, span: Span, answer: Any, recorder: Recorder) -> None:
         span.items = len(texts) if type(texts := self.query) is list else 1
 
     def content(self, answer: Any) -> dict[str, Any]:
@@ -241,7 +241,7 @@ class _SearchCall(_Read):
     def spec(self, key: bytes | None, *, wanted: bool = True) -> CallSpec:
         store = self.owner
         host = clients.endpoint_of(store.embeddings) if self.embedder else None
-        lazy_key = bool(self.identity) and not wanted
+        unkeyed = bool(self.identity) and not wanted
         return CallSpec(
             "retrieval",
             type(store).__name__,
@@ -250,16 +250,13 @@ class _SearchCall(_Read):
             likeness=None if key else self.likeness(),
             host=host,
             destinations=self.destinations() if wanted else None,
-            lazy_key=lazy_key,
+            unkeyed=unkeyed,
             invalidated_by=Effect.MEMORY,
             resources=(_resource(store),) if self.listed else (),
             cached_as="retrieval" if self.identity and _is_database(store) else None,
-            shared=not lazy_key,
+            shared=not unkeyed,
             is_async=inspect.iscoroutinefunction(self.method),
         )
-
-    def real_key(self, tenant: str | None) -> bytes | None:
-        return self.key()
 
     def sender(self, spec: CallSpec) -> Callable[[], Any] | None:
         send = super().sender(spec)

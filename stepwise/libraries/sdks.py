@@ -25,6 +25,7 @@ from stepwise.trace import outline
 from stepwise.trace.decisions import scout as reasons
 from stepwise.trace.model import Span
 from stepwise.trace.outline import CHARS_PER_TOKEN
+from stepwise.trace.recorder import Recorder
 from stepwise.trace.usage import record_usage
 
 _RESOURCES = {
@@ -112,9 +113,6 @@ class _SdkCall(CallAdapter):
             **known,
         )
 
-    def real_key(self, tenant: str | None) -> bytes | None:
-        return _key(self.resource, self.method, self.kwargs, tenant)
-
     def destinations(self) -> tuple[Destination] | None:
         return clients.destinations_of(self.resource._client, self.host, self.name, self.kwargs)
 
@@ -132,8 +130,8 @@ class _SdkCall(CallAdapter):
             with suppress(ValueError):  # from `with_raw_response`, and read whole
                 record_usage(span, raw.json())
 
-    def annotate(self, span: Span, answer: Any, outliner: outline.Outliner) -> None:
-        span.outline = outliner.outline(outline.requested(self.kwargs), outline.answered(answer))
+    def annotate(self, span: Span, answer: Any, recorder: Recorder) -> None:
+        recorder.outline(span, outline.requested(self.kwargs), outline.answered(answer))
 
     def content(self, answer: Any) -> dict[str, Any]:
         return outline.requested(self.kwargs).content(outline.answered(answer))
@@ -178,7 +176,7 @@ class _SdkEmbedding(_SdkCall):
 
         return CreateEmbeddingResponse.construct(**stored)
 
-    def annotate(self, span: Span, answer: Any, outliner: outline.Outliner) -> None:
+    def annotate(self, span: Span, answer: Any, recorder: Recorder) -> None:
         span.items = len(texts) if type(texts := self.kwargs.get("input")) is list else 1
 
     def content(self, answer: Any) -> dict[str, Any]:
@@ -213,7 +211,7 @@ def _describe(
     if acts(kwargs):
         return patching.Handling(call.spec(destinations=destinations), writes=True, repeatable=False)
     return patching.Handling(
-        call.spec(key=key, destinations=destinations, lazy_key=keyable and not wanted), repeatable=True
+        call.spec(key=key, destinations=destinations, unkeyed=keyable and not wanted), repeatable=True
     )
 
 

@@ -200,7 +200,7 @@ class Early:
         self.run, self.name, self.settings = run, call.step, call.settings
         self.scope, self.has_handlers = call.scope, bool(run.root.handlers)
         self.max_concurrency, self.wants_frames, self.traces_briefly = None, False, False
-        self.wants_keys = False
+        self.wants_keys = self.only_timed = False
         self.gateway = gateway
 
     def scope_now(self) -> Scope:

@@ -1,7 +1,8 @@
 """One run's `Lookahead`: chooses whether the run gets a predictor at all, and passes the run's events on to it.
 
 A run has none where the scout has found nothing in earlier runs, where the governor sheds it, or in `observe` mode
-between samples. It then costs almost nothing here, and every step counts as having every effect.
+between samples. Its calls are then only timed, and every step counts as having every effect. The scout joins such a
+run only between two supersteps of the outermost graph, where no step has made a call that it would not know of.
 
 Under `learn` it has further predictors, which hear the same events and share the scout's launcher. See `proposals`.
 """
@@ -9,13 +10,13 @@ Under `learn` it has further predictors, which hear the same events and share th
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 from stepwise.calls.context import CallContext
-from stepwise.calls.spec import CallSpec, Effect
-from stepwise.calls.table import Entry, UnlistedEntry
+from stepwise.calls.spec import Effect
+from stepwise.calls.table import Entry
 from stepwise.lookahead import metrics
 from stepwise.lookahead.governor import GOVERNOR, pays
 from stepwise.lookahead.launcher import Launcher
@@ -42,14 +43,10 @@ class Predictors:
         self._scout: Scheduler | None = None
         self._calls: list[ActualCall] = []  # those that the scout knows of
         self._unscouted: list[ActualCall] = []  # those made with other predictors and no scout
-        self._call_count = 0
-        self._calling: dict[Step, None] = {}  # while there is no scout, the running steps that have made calls
-        self._reads: set[Hashable] = set()
-        self._most_calls: dict[str, int] = {}  # by step
+        self._most_calls: dict[str, int] = {}  # by step, of those that the scout was awake for
         self._seat = GOVERNOR.enter(self.record.costs)
         self._shed = self._woke_late = self.short_of_cpu = False
-        # A surge of runs, or an unlisted call in flight, puts off waking the scout until the next superstep or call.
-        self._put_off = False
+        self._put_off = False  # a surge of runs has put off waking the scout until the next superstep
         wanted = settings.call_ahead or settings.merge or settings.early_steps or settings.early_tools
         self._may_wake = settings.mode != "off" and wanted
         self._absent: Message | None = None  # why the run has no predictor
@@ -103,44 +100,23 @@ class Predictors:
             return None
         if settings.mode == "observe":
             return None if record.sample_is_due() else ahead.NOT_SAMPLED
-        return ahead.RESTING if record.is_fruitless(settings) and not record.look_is_due() else None
+        rests = self.run.lookahead_is_optional and record.rest.has_begun(settings) and not record.look_is_due()
+        return ahead.RESTING if rests else None
 
-    def _wake(self, cause: ActualCall | None = None) -> None:
-        self._may_wake = False
-        affordable = self._affordable()
-        may_wait = self.run.lookahead_is_optional and (self._call_count > 0 or not self.record.planned)
+    def _wake(self) -> None:
+        self._may_wake, affordable, late = False, self._affordable(), self._count_calls() > 0
+        may_wait = self.run.lookahead_is_optional and (late or not self.record.planned)
         self._put_off = affordable and may_wait and GOVERNOR.surging()
         self.short_of_cpu = not (affordable or self.run.settings.learn) and self._absent is ahead.SHED
         if self._put_off:
             self._absent = ahead.SHED
         elif affordable:
-            with self.run.table.lock:  # so that each call is identified here, or else in `expect`
-                if self._scout:  # another of the run's threads came first
-                    return
-                self._put_off = not all(entry.ended for step in self._calling for entry in step.sent_unlisted)
-                if not self._put_off:  # else no predictor would hear of that call's end
-                    self._start_scout(cause)
+            self._absent, self._woke_late, self.record.last_look = None, late, self.record.runs
+            self._scout = _scheduler_for(self.run)(self.run, self.record, self._calls, self.launcher)
+            self._hear_the_scout()
 
-    def _start_scout(self, cause: ActualCall | None) -> None:
-        self._absent, self.record.last_look = None, self.record.runs
-        for step in self._calling:
-            step.list_calls()
-            self._calls += step.calls
-        self._woke_late = self._call_count > 0
-        for call in self._calls:
-            self.run.guarded(partial(call.identify, unsent=call is cause))
-        self._scout = _scheduler_for(self.run)(self.run, self.record, self._calls, self.launcher)
-        self._hear_the_scout()
-
-    def _should_wake(self, step: Step, request: CallSpec, position: int) -> bool:
-        """Note a call, and say if it is one more than its step has ever made, or a read that could be merged."""
-        if request.invalidated_by:
-            could_share = request.lazy_key and (request.kind == "retrieval" or request.position is not None)
-            read = request.likeness or request.key
-            if read is not None and read in self._reads and (request.shared or (could_share and step.settings.merge)):
-                return True
-            self._reads.add(read)
-        return position > self.record.calls[step.name]
+    def _count_calls(self) -> int:
+        return sum([span.kind != "step" for span in self.run.recorder.trace.spans])
 
     def _affordable(self) -> bool:
         costs, late = self.record.costs, self._put_off and self._absent is ahead.SHED
@@ -161,16 +137,20 @@ class Predictors:
         return bool(self._others) and any(other.active for other in self._others)
 
     @property
+    def absent(self) -> bool:
+        return not (self._others or (self._scout and self._scout.awake))
+
+    @property
     def busy(self) -> bool:
         return self._scout is not None and self._scout.busy
 
     def superstep_began(self, invocation: Invocation) -> Pause | None:
-        steps = invocation.steps.values()
         if self._may_wake and self._is_saturated():
             self._may_wake, self.short_of_cpu, self._absent = False, True, ahead.SHED
             GOVERNOR.shed += 1
-        elif self._put_off or (self._may_wake and any(step.name not in self.record.calls for step in steps)):
-            self._wake()
+        elif self._put_off or self._may_wake:
+            if invocation.parent is None and (self._put_off or not self.record.rest.covers(invocation.steps.values())):
+                self._wake()
         elif self._scout and self._scout.awake and (self._shed or not self._affordable()):
             self._scout.launcher.halted = True
             if not self.run.table.has_untaken_reads():  # with no predictor, they would count as stale and be sent again
@@ -185,22 +165,7 @@ class Predictors:
     def runnable_for(self, step: Step) -> Any:
         return self._scout.runnable_for(step) if self._scout else None
 
-    def unlisted(self, step: Step, request: CallSpec) -> Entry | None:
-        if self._others or not self.run.lookahead_is_optional:
-            return None
-        if self._put_off or (self._may_wake and self._should_wake(step, request, _calls_of(step) + 1)):
-            self._wake()
-        with self.run.table.lock:
-            if self._scout is not None and self._scout.awake:
-                return None
-            self._call_count += 1
-            self._calling[step] = None
-            step.sent_unlisted.append(entry := UnlistedEntry(request))
-        return entry
-
     def expect(self, call: ActualCall) -> Expectation:
-        if call.request.lazy_key and self.active:  # another thread woke the scout after this call's tap had asked
-            self.run.guarded(partial(call.identify, unsent=True))
         expected = self._scout.expect(call) if self._scout else _NOTHING_KNOWN
         for other in self._others:
             try:
@@ -210,9 +175,7 @@ class Predictors:
         return expected
 
     def took(self, call: ActualCall) -> None:
-        self._call_count += 1
         if self._scout is None:
-            self._calling[call.step] = None
             if self._others and not call.retaken:
                 self._unscouted.append(call)
             return
@@ -221,8 +184,6 @@ class Predictors:
         self._scout.took(call)
 
     def call_began(self, call: ActualCall, context: CallContext) -> Pause | None:
-        if self._put_off or (self._may_wake and self._should_wake(call.step, call.request, _calls_of(call.step))):
-            self._wake(call)
         pause = self._scout.call_began(call, context) if self._scout else None
         if self._others:
             self._tell("call_began", call, context)
@@ -237,16 +198,13 @@ class Predictors:
         return pause
 
     def step_ended(self, step: Step, effect: Effect) -> None:
-        self._most_calls[step.name] = max(self._most_calls.get(step.name, 0), _calls_of(step))
         if self._others:
             self._tell("step_ended", step)
-        with self.run.table.lock:
-            self._calling.pop(step, None)
-            step.sent_unlisted = []
-            if self._scout is None:  # free its prompts and answers now, which spares the garbage collector too
-                step.calls = step.calls if self.run.resumable else []  # a job looks at them to decide on parking
-                return
-        self._scout.step_ended(step, effect)
+        if self._scout:
+            self._most_calls[step.name] = max(self._most_calls.get(step.name, 0), len(step.calls))
+            self._scout.step_ended(step, effect)
+        elif not self.run.resumable:  # a job looks at its calls to decide on parking
+            step.calls = []  # which frees its prompts and answers now, and spares the garbage collector too
 
     def effects(self, of: Step | Invocation, *, in_all: bool = False) -> Effect:
         return self._scout.effects(of, in_all=in_all) if self._scout else Effect.WORLD
@@ -267,8 +225,13 @@ class Predictors:
             spent_s, saved_s = spent_s + other.spent_s, saved_s + other.saved_s
         predicted = finished and bool(scout or others) and not self._shed
         GOVERNOR.leave(self._seat, spent_s=spent_s, saved_s=saved_s, predicted=predicted, finished=finished)
-        self.record.note(self._most_calls, fruitful=scout.fruitful if scout and whole else None)
-        if self._absent and (self._call_count > 1 or self.short_of_cpu):
+        spans = self.run.recorder.trace.spans
+        if scout and whole:
+            self.record.note(self._most_calls)
+            self.record.rest.looked(spans, fruitful=scout.fruitful)
+        elif self._absent is ahead.RESTING:
+            self.record.rest.went_by(spans)
+        if self._absent and (self.short_of_cpu or self._count_calls() > 1):
             self.run.recorder.decide(self._absent.at())
         if scout or others:
             self.launcher.close([call.entry for call in calls])
@@ -276,10 +239,6 @@ class Predictors:
             scout.close(may_plan=whole and finished and not self._woke_late, finished=finished)
         if others:
             self._tell("close", finished=finished)
-
-
-def _calls_of(step: Step) -> int:
-    return len(step.calls) + len(step.sent_unlisted)
 
 
 def _scheduler_for(run: Run) -> Callable[..., Scheduler]:

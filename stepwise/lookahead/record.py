@@ -13,10 +13,9 @@ from typing import Any
 
 from stepwise.calls.keys import sketch
 from stepwise.lookahead.governor import Costs
+from stepwise.lookahead.resting import Rest
 from stepwise.settings.options import Settings
 
-FRUITLESS_RUNS = 2
-FRUITLESS_RUNS_WHILE_LEARNING = 8
 FEWEST_RUNS_BETWEEN_LOOKS = 20
 LOOKING_SHARE = 0.02  # of a graph's own CPU time, for looking again where calling ahead has not paid
 RESTING_SHARE = 0.005  # and where the scout found nothing at all. A run that takes a new path wakes it in any case
@@ -43,8 +42,8 @@ class GraphRecord:
         self.costs = Costs()
         self.runs = 0  # that have begun
         self.last_look = 0  # the number of the last that the scout read
-        self.fruitless = 0  # how many of those in a row gained nothing
-        self.planned = False  # the last of those followed a plan to its end
+        self.planned = False  # that one followed a plan to its end
+        self.rest = Rest()
         self.last_rehearsal = 0  # the number of the last run that was considered for a rehearsal
         self.last_miss = -RELEARN_EVERY  # the number of the last run that wasted a guess
         self.calls: Counter[str] = Counter()  # the most calls that each step has made
@@ -55,12 +54,9 @@ class GraphRecord:
         self.guessable: set[Hashable] = set()
         self.storing: set[Hashable] = set()  # those that change shared objects in place
 
-    def is_fruitless(self, settings: Settings) -> bool:
-        return self.fruitless >= (FRUITLESS_RUNS_WHILE_LEARNING if settings.speculate else FRUITLESS_RUNS)
-
     def look_is_due(self) -> bool:
         """Whether a resting scout should look again, in case the app or its inputs have changed."""
-        share = RESTING_SHARE if self.fruitless >= FRUITLESS_RUNS else LOOKING_SHARE
+        share = RESTING_SHARE if self.rest.fruitless >= self.rest.patience else LOOKING_SHARE
         return self.runs - self.last_look >= max(FEWEST_RUNS_BETWEEN_LOOKS, self._runs_to_pay(share))
 
     def relearning_is_due(self) -> bool:
@@ -80,12 +76,10 @@ class GraphRecord:
     def _runs_to_pay(self, share: float) -> float:
         return self.costs.spent_s / (share * self.costs.plain_cpu_s) if self.costs.plain_cpu_s else 0.0
 
-    def note(self, calls: dict[str, int], *, fruitful: bool | None) -> None:
-        """Remember a run. `fruitful` is None if the scout did not read it."""
+    def note(self, calls: dict[str, int]) -> None:
+        """Remember a run that the scout was in, by the number of calls that each step made."""
         if len(self.fuel) > MAX_STEPS:
             self.fuel, self.storing, self.guessable = {}, set(), set()
-        if fruitful is not None:
-            self.fruitless = 0 if fruitful else self.fruitless + 1
         self.calls.update(
             {step: count - self.calls[step] for step, count in calls.items() if count >= self.calls[step]}
         )

@@ -5,7 +5,8 @@ Many graphs fan out first and end in a chain of long prompts, and evaluating tha
 
 from __future__ import annotations
 
-from stepwise.lookahead.record import FEWEST_RUNS_BETWEEN_LOOKS, FRUITLESS_RUNS_WHILE_LEARNING
+from stepwise.lookahead.record import FEWEST_RUNS_BETWEEN_LOOKS
+from stepwise.lookahead.resting import FRUITLESS_RUNS_WHILE_LEARNING
 from stepwise.lookahead.tracking import Tracker
 from stepwise.run.state import ActualCall, Invocation, Step
 

@@ -21,7 +21,6 @@ from stepwise.run.channels import BRANCH, JOIN, fixed_writes, state_keys
 from stepwise.run.compat import ChannelWrite
 from stepwise.scout.source import is_framework
 from stepwise.trace.model import Span
-from stepwise.trace.outline import Outliner
 
 if TYPE_CHECKING:
     from stepwise.run.state import Invocation, Step
@@ -41,7 +40,6 @@ class Annotations:
     def __init__(self) -> None:
         self._reads: dict[Hashable, int] = {}  # the first span of each read, by what it asked and got
         self._paths: set[str] = set()  # of the graph and the subgraphs whose steps are in the trace
-        self._outliner = Outliner()
 
     def invocation(self, invocation: Invocation) -> None:
         trace, path = invocation.run.recorder.trace, _path(invocation)
@@ -65,8 +63,8 @@ class Annotations:
             span.regions = [] if scope.local_only else None if scope.regions is None else sorted(scope.regions)
         if step.traces_briefly:
             return
-        request.adapter.annotate(span, value, self._outliner)
-        if request.lazy_key and request.position is not None:
+        request.adapter.annotate(span, value, step.run.recorder)
+        if request.unkeyed and request.position is not None:
             return  # a retriever's request, whose reply we have not read. The retriever's own span shows a repeat
         if request.kind != "model" and span.status == "ok" and (asked := request.likeness or request.key):
             first = self._reads.setdefault((asked, hash(sketch(value, _gist))), span.id)

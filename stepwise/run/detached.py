@@ -13,7 +13,7 @@ from stepwise.calls.context import CallContext, WireWatcher
 from stepwise.calls.gateway import Gateway
 from stepwise.calls.handle import RunHandle
 from stepwise.calls.spec import CallSpec
-from stepwise.calls.table import CallTable, Entry, UnlistedEntry
+from stepwise.calls.table import CallTable, Entry
 from stepwise.runtime.sync_async import Pause
 from stepwise.settings import scopes
 from stepwise.settings.options import Settings
@@ -48,6 +48,7 @@ class _Own:
 class Detached:
     max_concurrency: int | None = None
     has_handlers = wants_keys = wants_frames = traces_briefly = False
+    only_timed = True
 
     def __init__(
         self, name: str, settings: Settings, scope: Scope, gateway_for: Callable[[Settings], Gateway], payer: RunHandle
@@ -67,9 +68,6 @@ class Detached:
 
     def open(self, request: CallSpec, parent: Span | None) -> Span:
         return self.run.recorder.open(request.kind, request.name, parent)
-
-    def unlisted(self, request: CallSpec) -> Entry:
-        return UnlistedEntry(request)
 
     def arrive(self, request: CallSpec, span: Span, context: CallContext, earlier: object) -> _Own:
         request.shared = False

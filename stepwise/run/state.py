@@ -60,6 +60,10 @@ class Lookahead(Protocol):
         """Whether they want copies of answers, and the frames that lead to a call."""
 
     @property
+    def absent(self) -> bool:
+        """Whether there is none. One may come, but only between two supersteps of the outermost graph."""
+
+    @property
     def short_of_cpu(self) -> bool:
         """Whether the process was short of CPU, so that the run has no predictor and will get none."""
 
@@ -71,9 +75,6 @@ class Lookahead(Protocol):
 
     def runnable_for(self, step: Step) -> Any:
         """What to run in place of a step's own runnable if the step may have run early, or else None."""
-
-    def unlisted(self, step: Step, request: CallSpec) -> Entry | None:
-        """An entry outside the table for a `lazy_key` call, unless a predictor is awake or wakes for it."""
 
     def expect(self, call: ActualCall) -> Expectation:
         """Match a real call with a predicted one. The table's lock is held from here until `took` returns."""
@@ -101,12 +102,12 @@ class Lookahead(Protocol):
 class NoLookahead:
     """A `Lookahead` that predicts nothing, as for a run that has ended."""
 
-    active = short_of_cpu = busy = False
+    active = absent = short_of_cpu = busy = False
 
     def _ignore(self, *events: Any, **details: Any) -> None:
         """Nothing is listening."""
 
-    superstep_began = runnable_for = unlisted = took = call_began = call_answered = step_ended = stop = close = _ignore
+    superstep_began = runnable_for = took = call_began = call_answered = step_ended = stop = close = _ignore
 
     def expect(self, call: ActualCall) -> Expectation:
         return Expectation()
@@ -237,19 +238,6 @@ class ActualCall:
         self.pause: Pause | None = None  # for the scout, before it is sent
         self.stack: list[tuple[str, int]] = []  # the user's lines that led to it, in a durable job
 
-    def identify(self, *, unsent: bool) -> None:
-        """Work out what a call with a `lazy_key` left out, for a predictor that has just woken.
-
-        The key only tells it that the call was made: nobody can take this answer. A destination lets other calls go
-        early, so it counts only while the call is `unsent`. After that its client may have been changed.
-        """
-        request = self.request
-        if request.lazy_key:
-            request.lazy_key, request.key = False, request.adapter.real_key(self.step.scope.tenant)
-            if unsent and (destinations := request.adapter.destinations()):
-                request.destinations = destinations
-                self.step.note_used(request, destinations, self.scope)
-
 
 class Step:
     """One execution of a node, or of a `@task` that a node calls. It is what the taps know as their `StepView`."""
@@ -271,9 +259,8 @@ class Step:
         self.has_timeout: bool = bool(timeout)
         self.span: Span | None = None
         self.calls: list[ActualCall] = []  # shared
-        self.sent_unlisted: list[Entry] = []  # shared: its other calls, which join `calls` if a predictor wakes
         self.children: list[Invocation] = []
-        self.traces_briefly = False
+        self.only_timed = self.traces_briefly = False
         self.finished = bool(task.writes)  # shared
         self.failed = False  # shared
         self.setbacks = 0  # retries, and errors of its tasks and subgraphs. Each voids what was predicted of it
@@ -307,19 +294,25 @@ class Step:
 
     @property
     def wants_keys(self) -> bool:
+        return not self.only_timed and (self.run.lookahead.active or self._needs_the_table())
+
+    def _needs_the_table(self) -> bool:
+        """Whether its calls may be answered from elsewhere, even with no predictor."""
         run = self.run
-        if run.lookahead.active or run.resumable or self.settings.cache_retrievals:
+        if run.resumable or self.settings.cache_retrievals:
             return True
         early = run.table.early
         return bool(early) and not all(each.takers or each.request.adapter.beneath_taps for each in reversed(early))
 
     def begin(self) -> None:
-        """Settle how its calls are traced. A run that is short of CPU stays so, and starts no more early calls."""
-        self.traces_briefly = self.run.lookahead.short_of_cpu and not (self.settings.store_content or self.wants_keys)
+        """Settle how its calls are handled. A run that is short of CPU stays so, and starts no more early calls."""
+        lookahead = self.lookahead
+        self.only_timed = lookahead.absent and not self._needs_the_table()
+        self.traces_briefly = self.only_timed and lookahead.short_of_cpu and not self.settings.store_content
 
     @property
     def wants_frames(self) -> bool:
-        return self.run.lookahead.active or self.run.watcher is not None
+        return not self.only_timed and (self.run.lookahead.active or self.run.watcher is not None)
 
     def scope_now(self) -> Scope:
         entered = scopes.current.get()
@@ -351,20 +344,6 @@ class Step:
         """Count something that the step may have done. It makes the reads that began before it stale."""
         self.effects = max(self.effects, effect)
         self.run.table.count(effect)
-
-    def unlisted(self, request: CallSpec) -> Entry | None:
-        return self.run.lookahead.unlisted(self.owner, request)
-
-    def list_calls(self) -> None:
-        """Add its unlisted calls, which have all ended, to `calls`. The caller holds the table's lock."""
-        self.run.steps += [self] * (not self.calls)
-        for entry in self.sent_unlisted:
-            call = ActualCall(self, entry.request, entry.work, nested=False)
-            call.entry, call.own, call.first = entry, True, True
-            entry.span, entry.taker, entry.asker = entry.work, self, self
-            self.calls.append(call)
-        self.calls.sort(key=lambda call: call.span.id)
-        self.sent_unlisted = []
 
     def arrive(self, request: CallSpec, span: Span, context: CallContext, earlier: Arrival | None) -> ActualCall:
         """Count the effects that came before a call, and take its entry from the table (safety rule 4)."""

@@ -47,7 +47,8 @@ class Running:
         return self._task()
 
     def _task(self) -> Any:
-        task, runnable = self.step.task, self.step.lookahead.runnable_for(self.step)
+        step, task = self.step, self.step.task
+        runnable = None if step.only_timed else step.lookahead.runnable_for(step)
         if runnable is None and not task.retry_policy:
             return task
         proc = copy.copy(task.proc)
@@ -94,7 +95,7 @@ class Running:
 
 def _end(step: Step, *, failed: bool) -> None:
     run, invocation = step.run, step.invocation
-    effect = Effect.WORLD if failed else step.lookahead.effects(step)
+    effect = Effect.WORLD if failed or step.only_timed else step.lookahead.effects(step)
     with run.table.lock:
         step.count(effect)
         invocation.effects = max(invocation.effects, step.effects, *map(_EFFECTS, step.children))

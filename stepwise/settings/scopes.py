@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from types import FrameType
 from typing import Any, Literal, get_args
 
@@ -33,12 +34,12 @@ class Scope:
     chosen: bool = field(default=False, compare=False)  # whether anyone named the latency
     step_patterns: frozenset[str] = frozenset()  # the routes' `steps` that match this step, or one that it is inside
 
-    @property
+    @cached_property
     def confined(self) -> bool:
         """Whether `local_only` or `regions` rules out some servers."""
         return self.local_only or self.regions is not None
 
-    @property
+    @cached_property
     def restricted(self) -> bool:
         """Whether some calls may be refused, so that each must be seen, in every mode and on every thread."""
         return self.local_only or self.regions is not None or self.max_cost is not None

@@ -1,4 +1,8 @@
-"""Collects one run's spans, and takes the user's data out of them. Nothing here does I/O or raises into the run."""
+"""Collects one run's spans, and takes the user's data out of them. Nothing here does I/O or raises into the run.
+
+What can wait, such as outlining prompts, is done for many spans at once. Code that runs once after each wait for the
+network finds nothing in the processor's caches, and costs several times as much as it does in a loop.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +22,12 @@ from stepwise.runtime.secrets import environment_secrets, scrub, scrub_label
 from stepwise.settings.options import Settings
 from stepwise.trace import digests, literals, otel, store
 from stepwise.trace.model import Decision, Kind, Span, Status, Trace
+from stepwise.trace.outline import Answer, Outliner, Question
 
 T = TypeVar("T")
 MAX_SPANS = 100_000
 MAX_DECISIONS = 200
+MAX_WAITING_PROMPTS = 16
 _ATTRIBUTE = re.compile(r"(?:(?<=attribute )|(?<=setting ))(['\"])(.*)\1")
 
 _listeners: dict[object, list[Trace]] = {}
@@ -47,8 +53,8 @@ def listen(*, stored: bool = True) -> Iterator[list[Trace]]:
 class Recorder:
     """One run's trace. Callers fill in a span's fields between `open` and `close`.
 
-    Any thread may call it. `_lock` guards the numbering of spans, the decisions and `_finished`. A span belongs to
-    whoever opened it. After `finish`, the trace belongs to the store's thread.
+    Any thread may call it. `_lock` guards the numbering of spans, `_prompts`, the decisions and `_finished`. A span
+    belongs to whoever opened it. After `finish`, the trace belongs to the store's thread.
     """
 
     def __init__(self, graph_name: str, settings: Settings) -> None:
@@ -61,7 +67,10 @@ class Recorder:
         self._count = 0
         self._open: dict[int, Span] = {}  # by id, until they are closed
         self._clean: dict[int, object] = {}  # by span id, the content that is known to be scrubbed
+        self._names: dict[str, str] = {}  # of calls, each with its credentials masked
         self._hosts: dict[str, str] = {}  # each one's name in the trace
+        self._prompts: list[tuple[Span, Question, Answer | None]] = []  # those that are yet to be outlined
+        self._outliner = Outliner()
         self._decided: set[Decision] = set()
         self._finished = False
         self._mirror = _guarded(otel.mirror, self.trace, settings)
@@ -81,7 +90,7 @@ class Recorder:
         """A new span. Past the cap, or after `finish`, it is still usable but goes nowhere."""
         now = (time.perf_counter() - self._zero) * 1000
         if kind != "step":
-            name = _guarded(self._label, name) or kind
+            name = self._names.get(name) or self._names.setdefault(name, _guarded(self._label, name) or kind)
         with self._lock:
             self._count += 1
             span = Span(self._count, parent.id if parent else None, kind, name, now, now, now, None)
@@ -108,10 +117,18 @@ class Recorder:
         """Export a span whose fields are final. Closing it again does nothing."""
         if self._open.pop(span.id, None) is None:
             return
-        if span.content is not None or span.host is not None or span.outline is not None:
+        if span.content is not None or (span.host is not None and self._hosts.get(span.host) != span.host):
             _guarded(self._scrub, span)
         if self._mirror is not None:
             _guarded(self._mirror.close, span)
+
+    def outline(self, span: Span, question: Question, answer: Answer | None) -> None:
+        """Give a model call's span its outline, by the time that the run ends."""
+        with self._lock:
+            if span.id in self._open:
+                self._prompts.append((span, question, answer))
+            if len(self._prompts) >= MAX_WAITING_PROMPTS:
+                _guarded(self._outline_prompts)
 
     def decide(self, decision: Decision) -> None:
         with self._lock:
@@ -129,6 +146,7 @@ class Recorder:
         self.trace.total_ms, self.trace.status, self.trace.error = self.now(), status, error
         for span in reversed(self._open.copy().values()):
             self._cancel(span)
+        _guarded(self._outline_prompts)
         for span in self.trace.spans:
             if span.content is not None and span.content is not self._clean.get(span.id):
                 _guarded(self._scrub, span)
@@ -176,15 +194,19 @@ class Recorder:
         return [replace(each, reason=hide(each.reason), fix=each.fix and hide(each.fix)) for each in decisions]
 
     def _scrub(self, span: Span) -> None:
-        content, host, outline = span.content, span.host, span.outline
-        span.content = span.host = span.outline = None  # a fault below must lose them, not leak them
+        content, host = span.content, span.host
+        span.content = span.host = None  # a fault below must lose them, not leak them
         host = host and host.rpartition("@")[2]
         if content is not None and self._settings.store_content:
             self._clean[span.id] = span.content = scrub(content, self._secrets)
-        if outline and not outline.key and span.content is None:
-            outline = outline.keyed(digests.text_key(self._settings))
-        span.outline = outline
         span.host = self._host_name(host, span) if host and not self._settings.store_content else host
+
+    def _outline_prompts(self) -> None:
+        prompts, self._prompts = self._prompts, []
+        key = None if self._settings.store_content or not prompts else digests.text_key(self._settings)
+        for span, question, answer in prompts:
+            outline = self._outliner.outline(question, answer)
+            span.outline = outline.keyed(key) if key else outline
 
     def _host_name(self, host: str, span: Span) -> str:
         if host not in self._hosts:

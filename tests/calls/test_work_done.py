@@ -11,7 +11,7 @@ from typing import Annotated, TypedDict
 import openai
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langgraph.graph import START, StateGraph
+from langgraph.graph import END, START, StateGraph
 from langgraph.types import Send
 
 import stepwise
@@ -20,12 +20,11 @@ from stepwise.libraries.chat_models import ChatCall
 from stepwise.libraries.http import wire
 from stepwise.lookahead import run_budget, scheduler
 from stepwise.lookahead.pauses import Pauses
-from stepwise.lookahead.record import GraphRecord
 from stepwise.lookahead.simulate.passes import Simulator
 from stepwise.trace import outline
 from tests.support.harness import invoked, two_ways
-from tests.support.steps import aask, ask, chat, graph_of, library, llm, row, say, search
-from tests.support.watching import watch
+from tests.support.steps import State, aask, ask, chat, library, llm, row, say
+from tests.support.watching import GIVEN, watch
 
 NO_PREDICTOR = dict.fromkeys(["call_ahead", "merge", "early_steps", "early_tools"], False)
 
@@ -79,42 +78,55 @@ def ask_each(state):
     return {"a": [ask(f"{label} go") for label in labels]}
 
 
-@two_ways
-def test_a_scout_that_wakes_in_a_step_sends_the_later_calls_and_not_the_earlier_ones(same):
-    same(row(ask_each), learn=2, together="b c d e")
+def asked(graph, question, way="invoke", **options):
+    return watch(graph, way, GIVEN | {"question": question}, **options)
 
 
-def ask_each_later(state):
-    search("wait here")
-    return ask_each(state)
-
-
-@two_ways
-def test_a_scout_that_wakes_does_not_repeat_a_finished_siblings_call(same):
-    graph = graph_of("START one three, START two three", one=say("f"), two=ask_each_later, three=say("c", "f"))
-    same(graph, learn=2, parallel=True, linger="wait", together="b d e")
-
-
-def ask_both(state):
-    return {"a": [reply.content for reply in llm.batch(["a go", "b go"] if state["question"] == "why" else ["a go"])]}
+def rested(seen):
+    return not seen.traces[0].scout_ms
 
 
 @two_ways
-def test_a_scout_does_not_repeat_a_call_that_was_in_flight_when_it_was_due_to_wake(same):
-    same(row(ask_both, say("c", "a"), say("d", "c")), learn=2, parallel=True, together="a b")
+def test_a_step_that_does_more_than_the_scout_saw_ends_its_rest_for_longer_than_before(way):
+    graph = stepwise.wrap(row(ask_each).compile())
+    for _ in range(2):
+        asked(graph, "one", way, unhurried=True)
+    missed = asked(graph, "why", way)
+    assert missed.traffic.labels() == list("abcde") and rested(missed)
+    assert not any(rested(asked(graph, "one", way, unhurried=True)) for _ in range(3))
+    assert asked(graph, "why", way, together="a b c d e").traffic.meetings[0].met
 
 
 def find_each(state):
-    return {"c": [library.invoke("c go")[0].page_content for _ in range(4)]}
+    return {"c": [library.invoke(f"c {n * (state['question'] != 'why')}")[0].page_content for n in range(2)]}
 
 
-def test_a_resting_scout_wakes_at_a_repeated_retrieval_and_merges_a_later_one():
-    graph = stepwise.wrap(row(find_each).compile())
-    graph.channels.record = record = GraphRecord()
-    record.fruitless = 2
-    record.calls.update(dict.fromkeys(graph.nodes, 4))
-    seen = watch(graph, "invoke", unhurried=True)
-    assert seen.spans("http")[-1].how == "merged" and seen.traffic.labels() == ["c"] * 3
+def test_so_does_a_repeated_retrieval():
+    graph = stepwise.wrap(row(find_each).compile(), call_ahead=False)
+    for _ in range(2):
+        asked(graph, "one", unhurried=True)
+    graph.channels.record.rest.fruitless = 2
+    assert [len(asked(graph, "why", unhurried=True).traffic.labels()) for _ in range(2)] == [2, 1]
+
+
+@two_ways
+def test_a_rare_branch_that_gains_wakes_the_scout_each_time(way):
+    builder = StateGraph(State).add_node("usual", say("a")).add_sequence([("rare", say("b")), ("then", say("c"))])
+    builder.add_edge(START, "usual")
+    builder.add_conditional_edges("usual", lambda state: "rare" if state["question"] == "why" else END)
+    graph = stepwise.wrap(builder.compile())
+    for _ in range(2):
+        for _ in range(2):
+            asked(graph, "one", way, unhurried=True)
+        assert rested(asked(graph, "one", way))
+        seen = asked(graph, "why", way, together="b c")
+        assert seen.traffic.meetings[0].met and sorted(seen.traffic.labels()) == ["a", "b", "c"]
+
+
+def test_the_scout_never_rests_in_a_run_that_can_wait_for_pools():
+    graph = stepwise.wrap(row(say("a"), say("b", "a")).compile(), pooling=False)
+    with stepwise.scope(latency="background"):
+        assert not any(rested(watch(graph, "invoke", unhurried=True)) for _ in range(3))
 
 
 def test_a_run_with_no_predictor_frees_each_steps_calls_as_it_ends():

@@ -56,8 +56,8 @@ class HttpLibrary:
         found: str | None = response.headers.get(name)
         return found
 
-    def headers(self, response: Any, names: tuple[str, ...]) -> list[str | None]:
-        return [self.header(response, name) for name in names]
+    def has_any_header(self, response: Any, names: frozenset[bytes]) -> bool:
+        return any(self.header(response, name.decode()) for name in names)
 
     def discard(self, response: Any) -> Any:
         return response.close()

@@ -162,7 +162,7 @@ async def _await_response(
     io: BlockingIO, here: CallContext, send: Callable[[], Any], connection: Any, args: Any, kwargs: Any
 ) -> Any:
     if here.early and here.early.request.kind == "http":
-        sending.connected(here, vars(connection).get("sock"), new=False)
+        sending.connected(here, vars(connection).get("sock"))
     sockets.note_response(connection)
     request, read = (vars(connection).pop(name, None) for name in ("stepwise_request", "stepwise_read"))
     if request or not read:

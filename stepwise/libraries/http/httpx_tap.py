@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import importlib
 import sys
-import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from functools import cache, partial
-from itertools import islice
-from operator import itemgetter
+from operator import attrgetter, itemgetter
+from types import FrameType
 from typing import Any, cast
 
-from stepwise.calls.context import Abandon, CallContext, at
+from stepwise.calls.context import Abandon, CallContext, active
 from stepwise.calls.keys import Unkeyable
 from stepwise.libraries import clients, patching
-from stepwise.libraries.http import replies, sending, wire
+from stepwise.libraries.http import only_timed, replies, sending, timing, wire
 from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest, headers_for, seconds
 from stepwise.libraries.http.gateway_bridge import HttpxRequestContext
 from stepwise.runtime.sync_async import BlockingIO
@@ -24,7 +23,8 @@ from stepwise.scout.values import Awaitable, NotUnderstood, Pending, Unknown
 from stepwise.trace.decisions import scout as reasons
 
 # httpx keeps each header's name as written, then in lower case, then its value.
-_AS_WRITTEN, _NAME_AND_VALUE = itemgetter(0, 2), itemgetter(1, 2)
+_AS_WRITTEN, _NAME, _NAME_AND_VALUE = itemgetter(0, 2), itemgetter(1), itemgetter(1, 2)
+MAX_FRAMES = 40  # between a client and its transport
 _REQUEST_OPTIONS = {"params", "headers", "timeout", "json", "content", "data"}
 
 
@@ -36,12 +36,12 @@ class _Httpx(HttpLibrary):
         return int(response.status_code)
 
     def header(self, response: Any, name: str) -> str | None:
-        return self.headers(response, (name,))[0]
-
-    def headers(self, response: Any, names: tuple[str, ...]) -> list[str | None]:
         """Look in httpx's own list, since its `get` raises and catches an error for a missing header."""
-        values: dict[bytes, bytes] = dict(map(_NAME_AND_VALUE, response.headers._list))
-        return [None if value is None else value.decode("latin-1") for value in map(values.get, map(str.encode, names))]
+        value = dict(map(_NAME_AND_VALUE, response.headers._list)).get(name.encode())
+        return None if value is None else str(value, "latin-1")
+
+    def has_any_header(self, response: Any, names: frozenset[bytes]) -> bool:
+        return not names.isdisjoint(map(_NAME, response.headers._list))
 
     def discard(self, response: Any) -> Any:
         return response.aclose() if self.is_async else response.close()
@@ -76,9 +76,8 @@ class _Httpx(HttpLibrary):
         return _Httpx(self.library, request, is_async=self.is_async, transport=transport), partial(send, request)
 
     def has_hooks(self) -> bool:
-        frames = (frame for frame, _ in islice(traceback.walk_stack(sys._getframe()), 40))
-        sending = next((frame for frame in frames if frame.f_code.co_name == "_send_handling_redirects"), None)
-        return bool(sending and sending.f_locals["self"].event_hooks["request"])
+        sender = _client_frame(self.library, "_send_handling_redirects")
+        return bool(sender and sender.f_locals["self"].event_hooks["request"])
 
     def content(self, reply: Reply) -> bytes:
         return bytes(self.whole(reply).content)
@@ -86,6 +85,16 @@ class _Httpx(HttpLibrary):
     def observe(self, response: Any, see: Callable[[bytes], None], closed: Callable[[], None] = lambda: None) -> bool:
         response.stream = _observed_stream_class(self.library)(response.stream, see, closed)
         return True
+
+
+def _client_frame(library: Any, method: str) -> FrameType | None:
+    """The frame of a method of the client that is sending a request now. Its transport is not told of the client."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(MAX_FRAMES):
+        if frame is None or (frame.f_code.co_name == method and frame.f_globals is vars(library._client)):
+            return frame
+        frame = frame.f_back
+    return None
 
 
 class _ObservedStream:
@@ -145,15 +154,21 @@ def _wire(library: Any, transport: Any, request: Any, *, streamed: bool | None) 
     return WireRequest(library.__name__, request.method, url, headers, setup, body, timeout_s, streamed=streamed)
 
 
+def _timer(library: Any, here: CallContext, transport: Any, request: Any) -> timing.Sending | None:
+    return only_timed.block_for(here, _Httpx(library, request, is_async=False), request.method, str(request.url))
+
+
 def _handle(
     library: Any, io: BlockingIO, here: CallContext, send: Callable[[], Any], transport: Any, args: Any, kwargs: Any
 ) -> Coroutine[Any, Any, Any]:
     request = args[0] if args else kwargs["request"]
     client = _Httpx(library, request, is_async=io.is_async, transport=transport)
-    sent = _wire(library, transport, request, streamed=here.streams)
+    sender = None if here.within else _client_frame(library, "send")
+    sent = _wire(library, transport, request, streamed=sender and bool(sender.f_locals["stream"]))
     if request.method != "POST" or here.owner is HttpLibrary:
         return wire.exchange(io, here, client, sent, send)
-    if not (layers := here.step.gateway.transport_for(sent.url, here.step.scope_now())):
+    model = here.within.request.name if here.within and here.step.only_timed else None
+    if not (layers := here.step.gateway.transport_for(sent.url, here.step.scope_now(), model)):
         return _past_the_gateway(io, here, client, sent, send)
     onward = partial(send.func, transport)  # type: ignore[attr-defined]
 
@@ -177,42 +192,35 @@ def _written(transport: Any, request: Any) -> Any:
     return wire.written_outside_a_run(request.method, str(request.url))
 
 
-def _may_be_a_read(here: CallContext) -> bool:
-    """Whether a request here may have its reply buffered, if need be by a scout that wakes during its redirects."""
-    return not (here.within or here.traces_briefly)
-
-
-async def _send(io: BlockingIO, here: CallContext, send: Callable[[], Any], client: Any, args: Any, kwargs: Any) -> Any:
-    """Note whether the code streams the reply, which the transport beneath cannot tell."""
-    with at(here._replace(streams=bool(kwargs.get("stream")))):
-        return await io.call(send)
-
-
-def _is_timed(here: CallContext) -> bool:
-    return bool(here.meter or here.within)
-
-
 def _use_connection(
     io: BlockingIO, here: CallContext, send: Callable[[], Any], connection: Any, args: Any, kwargs: Any
 ) -> Coroutine[Any, Any, Any]:
+    """Let a sync early call be cancelled. For an async one, cancelling its task is enough."""
     count = connection._request_count
-    if here.meter and here.step.settings.keep_warm and here.step.settings.mode == "on":
-        clients.keep_warm(connection)
-    if io.is_async:  # cancelling its task is enough to end it
-        if not count:
-            sending.connected(here, None, new=True)
-        return io.call(send)
 
     def busy() -> bool:
         return bool(connection._request_count == count + 1 and not connection.is_idle())
 
     try:
-        sending.connected(here, connection._network_stream.get_extra_info("socket"), new=not count, busy=busy)
+        sending.connected(here, connection._network_stream.get_extra_info("socket"), busy=busy)
     except Abandon:
         if not count:  # the pool would keep it for ever: it neither offers nor expires one that was never used
             connection.close()
         raise
     return io.call(send)
+
+
+def _note_connections(cls: Any) -> None:
+    original = cls.__init__
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if (here := active()) and here.meter:
+            timing.note_connection(here)
+            if here.step.settings.keep_warm and here.step.settings.mode == "on":
+                clients.keep_warm(self)
+
+    patching.replace(cls, "__init__", init)
 
 
 def _note_tls(cls: Any) -> None:
@@ -231,10 +239,13 @@ def install(name: str) -> None:
     core = importlib.import_module(name.replace("httpx", "httpcore"))
     for prefix, method in (("", "handle_request"), ("Async", "handle_async_request")):
         transport = getattr(library, f"{prefix}HTTPTransport")
-        patching.tap_with(transport, method, partial(_handle, library), _written)
-        patching.tap_with(getattr(core, f"{prefix}HTTP11Connection"), method, _use_connection, only_if=_is_timed)
-        patching.tap_with(getattr(library, f"{prefix}Client"), "send", _send, only_if=_may_be_a_read)
+        connection = getattr(core, f"{prefix}HTTP11Connection")
+        patching.tap_with(transport, method, partial(_handle, library), _written, timer=partial(_timer, library))
+        patching.watch(connection, method)
+        patching.watch(getattr(library, f"{prefix}Client"), "send")
+        _note_connections(connection)
         _note_tls(transport)
+    patching.tap_with(core.HTTP11Connection, "handle_request", _use_connection, only_if=attrgetter("early"))
 
 
 def _request(name: str, r: Evaluator, client: Any, method: Any, url: Any, *, once: bool = False, **options: Any) -> Any:

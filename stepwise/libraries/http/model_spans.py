@@ -18,6 +18,7 @@ from stepwise.libraries.http.model_requests import RawModelRequest, json_object,
 from stepwise.runtime.sync_async import BlockingIO
 from stepwise.trace import outline
 from stepwise.trace.model import Span
+from stepwise.trace.recorder import Recorder
 
 
 async def exchange(
@@ -45,9 +46,9 @@ class _TracedRequest(RawModelRequest):
         if self.streams:
             self.client.observe(answer, _EventMeter(span, now).feed)
 
-    def annotate(self, span: Span, answer: Any, outliner: outline.Outliner) -> None:
+    def annotate(self, span: Span, answer: Any, recorder: Recorder) -> None:
         if span.kind == "model":
-            span.outline = outliner.outline(outline.requested(self.body), _answered(answer))
+            recorder.outline(span, outline.requested(self.body), _answered(answer))
 
     def content(self, answer: Any) -> dict[str, Any]:
         return outline.requested(self.body).content(_answered(answer))

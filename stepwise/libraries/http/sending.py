@@ -1,11 +1,10 @@
-"""Sending one HTTP request for a call: timing it, and repeating it once if our early calls may have got it refused.
+"""Sending one HTTP request for a call, and repeating it once if our early calls may have got it refused.
 
 Every other reply and error reaches the caller as it came (safety rule 6).
 """
 
 from __future__ import annotations
 
-import re
 import socket
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -14,9 +13,10 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 from stepwise.calls import hosts
-from stepwise.calls.context import Abandon, CallContext, active, at
+from stepwise.calls.context import Abandon, CallContext, active
 from stepwise.calls.destinations import identifying
 from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest
+from stepwise.libraries.http.timing import Sending, note_failure, number_in
 from stepwise.runtime import clock
 from stepwise.runtime.sync_async import BlockingIO, blocks_a_loop
 from stepwise.runtime.urls import host_of
@@ -25,9 +25,6 @@ from stepwise.trace.decisions.calls import REFUSED
 REFUSALS = (429, 503)
 LONGEST_WAIT_S = 60.0  # for a call with no timeout, or a very long one
 OTHER_RUNS_S = 1.0  # how long a call waits for the early calls of other runs, and for any on its own event loop
-_NUMBER = re.compile(r"\d+(\.\d+)?")
-_SERVER_TIMES = ("openai-processing-ms", "x-envoy-upstream-service-time", "server-timing")
-_SERVER_TIMING = re.compile(r"(?:x-originResponse|total);\s*dur=([\d.]+)")
 
 
 class Refusal(NamedTuple):
@@ -57,7 +54,8 @@ async def attempt(
     response = refusal = table.refusals.pop(_identity(wire), None) if table.refusals and not here.early else None
     if refusal is None:
         crowded, started = _crowded(here, host), host.early_started
-        response = await _send(io, here, client, send)
+        with (_EarlySending if here.early else Sending)(here, client) as sending:
+            response = sending.answered(await io.call(send))
         if crowded or host.early_started != started:
             refusal = await _as_refusal(io, here, host, client, wire, response)
     if refusal:
@@ -67,9 +65,9 @@ async def attempt(
         if refusal.allowed_at - clock.monotonic() <= patience_s:
             await io.call(client.discard, response)
             await _wait_to_repeat(io, here, host, refusal.allowed_at, patience_s)
-            response = await _send(io, here, client, send)
-    if here.meter and client.status(response) >= 400:
-        here.meter.retries += 1
+            with Sending(here, client) as sending:  # an early call has left the repeat to the real run
+                response = sending.answered(await io.call(send))
+    note_failure(here, client, response)
     return response
 
 
@@ -128,56 +126,35 @@ async def _let_early_calls_end(io: BlockingIO, here: CallContext, host: hosts.Ho
 
 
 def _retry_after_s(client: HttpLibrary, response: Any) -> float:
-    if _NUMBER.fullmatch(ms := client.header(response, "retry-after-ms") or ""):
-        return float(ms) / 1000
-    if _NUMBER.fullmatch(said := client.header(response, "retry-after") or "0"):
-        return float(said)
+    if (ms := number_in(client.header(response, "retry-after-ms"))) is not None:
+        return ms / 1000
+    if (seconds := number_in(said := client.header(response, "retry-after") or "0")) is not None:
+        return seconds
     try:
         return (parsedate_to_datetime(said) - datetime.now(UTC)).total_seconds()
     except (TypeError, ValueError):
         return 0.0
 
 
-async def _send(io: BlockingIO, here: CallContext, client: HttpLibrary, send: Callable[[], Any]) -> Any:
-    if (early := here.early) and early.cancelled:
-        raise Abandon
-    now, meter = here.step.run.recorder.now, here.meter
-    began = now()
-    if meter and meter.retries:
-        meter.retry_ms = began - meter.start_ms
-    try:
-        with at(here._replace(owner=HttpLibrary, sent_ms=began)):
-            response = await io.call(send)
-    except Exception as error:
-        # A request that found its client's connections all taken was never sent, so the real run makes it.
-        if early and (early.cancelled or type(error).__name__ == "PoolTimeout"):
+class _EarlySending(Sending):
+    """An early call ends, and leaves the request to the real run, if it was cancelled or found no free connection."""
+
+    def __enter__(self) -> Sending:
+        self._check(None)
+        return super().__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        super().__exit__(kind, error, traceback)
+        if isinstance(error, Exception):
+            self._check(error)
+
+    def _check(self, error: Exception | None) -> None:
+        if (early := self._here.early) and (early.cancelled or type(error).__name__ == "PoolTimeout"):
             raise Abandon from error
-        if meter:
-            meter.retries += 1
-        raise
-    if meter and not here.step.traces_briefly and (served := _server_ms(client, response)) is not None:
-        took = (
-            meter.served and meter.served.headers_ms
-        ) or now() - began  # a call in the gateway may have queued first
-        meter.network_ms = (meter.network_ms or 0) + max(0.0, took - served)
-        meter.server_ms = served
-    return response
 
 
-def _server_ms(client: HttpLibrary, response: Any) -> float | None:
-    """How long the server says it took until it sent the headers."""
-    processing, upstream, timing = client.headers(response, _SERVER_TIMES)
-    said = processing or upstream
-    if not said and timing:
-        said = (total := _SERVER_TIMING.search(timing)) and total[1]
-    found = said and _NUMBER.fullmatch(said)
-    return float(found[0]) if found else None
-
-
-def connected(here: CallContext, sock: Any, *, new: bool, busy: Callable[[], bool] = lambda: True) -> None:
-    """A request is about to use a connection: time it if it is new, and let cancelling an early call close it."""
-    if new and here.meter and here.sent_ms is not None:
-        here.meter.connect_ms = (here.meter.connect_ms or 0) + here.step.run.recorder.now() - here.sent_ms
+def connected(here: CallContext, sock: Any, *, busy: Callable[[], bool] = lambda: True) -> None:
+    """A request is about to use a connection. Let cancelling an early call close it."""
     if here.early and sock is not None and not here.early.request.is_async:
 
         def abort() -> None:

@@ -3,6 +3,8 @@
 part of a model call or an early call ──▶ measured as part of that call
 a known read ──▶ the table, where it may find an early or an earlier answer
 any other ──▶ a side effect: traced, counted as a write, and sent once
+
+In a run with no predictor, `only_timed` lets the usual requests of the first two kinds pass by all this.
 """
 
 from __future__ import annotations
@@ -30,7 +32,7 @@ from stepwise.runtime.sync_async import ASYNC, SYNC, BlockingIO
 from stepwise.runtime.urls import host_of, server_of
 from stepwise.trace.literals import request_name, request_pattern
 from stepwise.trace.model import Span
-from stepwise.trace.outline import Outliner
+from stepwise.trace.recorder import Recorder
 
 MAX_SEARCHED_BYTES = 100_000  # of a body that is searched for credentials
 _ECHO_RISK = re.compile(r"key|token|secret|auth|passw|sig|cookie", re.IGNORECASE)
@@ -54,8 +56,6 @@ class HttpRead(CallAdapter):
         sent = wire.url if wire.method == "GET" and not wire.body else (wire.method, wire.url, wire.body)
         return key_of(wire.client, sent, sorted(self.headers), wire.setup, tenant)
 
-    real_key = key
-
     def destinations(self) -> tuple[Destination]:
         return (destination_of(self.wire),)
 
@@ -65,12 +65,12 @@ class HttpRead(CallAdapter):
         key: bytes | None,
         retrieval: Retrieval | None,
         *,
-        lazy_key: bool = False,
+        unkeyed: bool = False,
         **known: Any,
     ) -> CallSpec:
         """With `retrieval`, it may share the answer of the same read in an equal call of that retriever."""
         wire = self.wire
-        likeness = hash((wire.method, wire.url, wire.body, frozenset(self.headers))) if key or lazy_key else None
+        likeness = hash((wire.method, wire.url, wire.body, frozenset(self.headers))) if key or unkeyed else None
         position = (retrieval.identity, retrieval.count(likeness)) if likeness is not None and retrieval else None
         return CallSpec(
             "http",
@@ -80,13 +80,13 @@ class HttpRead(CallAdapter):
             likeness=likeness,
             declared=read is reads.KnownRead.DECLARED,
             host=host_of(wire.url),
-            destinations=None if lazy_key else self.destinations(),
+            destinations=None if unkeyed else self.destinations(),
             invalidated_by=Effect.WORLD,
             resources=(server_of(wire.url),),
             position=position,
             cached_as="retrieval" if key and position and not position[1] else None,
-            lazy_key=lazy_key,
-            shared=position is not None and not lazy_key,
+            unkeyed=unkeyed,
+            shared=position is not None and not unkeyed,
             **known,
         )
 
@@ -137,7 +137,7 @@ class _Undeclared(CallAdapter):
     def __init__(self, url: str) -> None:
         self.url = url
 
-    def annotate(self, span: Span, answer: Any, outliner: Outliner) -> None:
+    def annotate(self, span: Span, answer: Any, recorder: Recorder) -> None:
         span.pattern = request_pattern(span.name, self.url)
 
 
@@ -238,10 +238,10 @@ async def _read(
     if here.traces_briefly:
         request = CallSpec("http", request_name(wire.method, wire.url), host=host_of(wire.url))
     else:
-        lazy_key, whole = call.keyable and not here.wants_keys, None if wire.streamed is None else not wire.streamed
-        key = None if lazy_key else call.key(here.scope.tenant)
-        request = call.spec(known, key, retrieval, lazy_key=lazy_key, whole=whole)
-    compared = request.lazy_key and not retrieval  # an audit compares its reply with others', so that is buffered
+        unkeyed, whole = call.keyable and not here.wants_keys, None if wire.streamed is None else not wire.streamed
+        key = None if unkeyed else call.key(here.scope.tenant)
+        request = call.spec(known, key, retrieval, unkeyed=unkeyed, whole=whole)
+    compared = request.unkeyed and not retrieval  # an audit compares its reply with others', so that is buffered
     if not compared and (timed := timer_for(here, request)):
         with timed as results:
             results.append(await attempt(io, client, wire, send))
