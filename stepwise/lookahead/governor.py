@@ -23,6 +23,7 @@ from stepwise.runtime import clock, forks
 
 SATURATED = 0.85
 SURGE_RUNS, SURGE_CORES = 5, 2.0  # the last so many runs arrived at a rate that would need so many cores
+SURE_SURGE_RUNS = 10  # five come that close together by chance. Shedding a run for those only makes it the slowest
 PEAK_S = 3.0
 UNHURRIED = 0.7  # below this CPU use, a run's duration is not stretched by waiting for the GIL
 WINDOW_S = 0.2
@@ -69,7 +70,7 @@ class Governor:
         self._demand = 0.0  # of the others
         self.passes: set[object] = set()  # the scout's that are under way. It needs no lock
         self._peak = 0, 0.0  # the most runs in progress of late, and when there last were so many
-        self._arrivals: deque[tuple[float, float]] = deque(maxlen=SURGE_RUNS)  # when each came, and its plain CPU time
+        self._arrivals: deque[tuple[float, float]] = deque(maxlen=SURE_SURGE_RUNS)  # when, and plain CPU time
         self._share_s = 0.0  # the CPU time of a run that has had an equal share since the process began
         self._cpu_s = time.process_time()
         self._window, self._use = (clock.monotonic(), self._cpu_s), 0.0
@@ -121,11 +122,11 @@ class Governor:
     def saturated(self) -> bool:
         return self.runs > 1 and self.load() >= SATURATED
 
-    def surging(self) -> bool:
+    def surging(self, runs: int = SURGE_RUNS) -> bool:
         with self._lock:
-            if min(self.runs, len(self._arrivals)) < SURGE_RUNS:
+            if min(self.runs, len(self._arrivals)) < runs:
                 return False
-            (since, _), *later = self._arrivals
+            (since, _), *later = list(self._arrivals)[-runs:]
             needed_s = sum(cpu_s for _, cpu_s in later) / self.core_share.value
             return needed_s > SURGE_CORES * (clock.monotonic() - since)
 
@@ -135,7 +136,7 @@ class Governor:
         So does a run that is `late`, having waited for a surge to end, since less is left for it to gain.
         """
         load = self.load() if self.runs > 1 else 0.0  # one run alone delays no other
-        if load >= BUSY and (late or self.surging()):
+        if load >= BUSY and (late or self.surging(SURE_SURGE_RUNS)):
             return False
         probing |= costs.samples < TRIAL_RUNS * costs.span / 2
         return load < BUSY if probing and not pays(costs, load) else pays(costs, load)

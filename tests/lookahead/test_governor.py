@@ -113,6 +113,17 @@ def test_runs_that_take_the_place_of_others_are_no_surge():
         clock.skip(-1)
 
 
+def test_a_few_runs_that_come_together_by_chance_are_not_shed_but_a_burst_is():
+    costs = Costs(demand=0.0, plain_cpu_s=20, spent_s=0.03, saved_s=2.0, samples=99)
+    with other_runs(12, demand=0.05):
+        clock.skip(600)
+        try:
+            allowed = [GOVERNOR.enter(costs) and GOVERNOR.allows(costs, probing=False) for _ in range(10)]
+        finally:
+            clock.skip(-600)
+    assert allowed == [True] * 9 + [False]
+
+
 def test_the_least_useful_graph_is_shed_first():
     useful, marginal = Costs(spent_s=0.03, saved_s=2.0), Costs(spent_s=0.1, saved_s=0.4)
     verdicts = [(pays(useful, load), pays(marginal, load)) for load in (0.0, 0.6, 0.9)]
