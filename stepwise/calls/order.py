@@ -32,7 +32,7 @@ class CallOrder:
     @property
     def changed(self) -> Future[None]:
         """Done at the next `publish`. It is made on demand, since nobody waits in most runs."""
-        changed: Future[None] = vars(self).setdefault("_changed", Future())
+        changed: Future[None] = vars(self).get("_changed") or vars(self).setdefault("_changed", Future())
         return changed
 
     def publish(self, calls: Sequence[OrderedCall], *, limited: bool = False) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import groupby
+from operator import attrgetter
 
 from stepwise.lookahead.tracking import TrackedStep
 from stepwise.run import state_reads
@@ -44,7 +45,8 @@ class Dataflow:
         """Go through one graph's supersteps, and return what its final state came from."""
         keys = state_keys(invocation.loop.specs)
         sources = dict.fromkeys(keys, given)  # by channel, what its value came from
-        for _, superstep in groupby(sorted(self._steps.get(invocation, ()), key=_superstep), _superstep):
+        number = attrgetter("step.superstep")
+        for _, superstep in groupby(sorted(self._steps.get(invocation, ()), key=number), number):
             written: dict[str, SpanIds] = {}
             for tracked in superstep:
                 for channel, ids in self._writes(tracked, keys, sources, given).items():
@@ -97,10 +99,6 @@ class Dataflow:
 
 def is_noticeable(step: Span) -> bool:
     return step.end_ms - step.start_ms >= NOTICEABLE_MS
-
-
-def _superstep(tracked: TrackedStep) -> int:
-    return tracked.step.superstep
 
 
 def _used(analyses: list[StepAnalysis], expected: int, keys: Iterable[str]) -> Keys:

@@ -98,7 +98,9 @@ class Governor:
             if predicted:
                 costs.samples += 1  # the first paid for imports and for parsing source, which no later run will
                 span = min(costs.span, costs.samples)
-                costs.spent_s = _average(costs.spent_s or None, spent_s, span) if costs.samples > 1 else 0.0
+                # A full garbage collection may have fallen into our time, and one such run must not shed the next.
+                usual_s = min(spent_s, 2 * costs.spent_s + NEGLIGIBLE_S) if costs.spent_s else spent_s
+                costs.spent_s = _average(costs.spent_s or None, usual_s, span) if costs.samples > 1 else 0.0
                 costs.saved_s = _average(costs.saved_s, saved_s, span)
             if finished and took_s > 0:
                 cpu_s = max(0.0, self._share_s - seat.share_s - spent_s)

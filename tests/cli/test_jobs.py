@@ -99,6 +99,8 @@ def test_a_bad_csv_row_is_named_before_anything_is_queued(tmp_path):
         "text\na\nb,c": "line 3: A cell is in a column with no name",
         "text,out\na,one": "line 2: The graph's 'out' is not text",
         'text\na\n"b': "line 3: This is not valid CSV",
+        "\nsep=;\n\ntext\na\nb;c": "line 6: A cell is in a column with no name",
+        'sep=;\ntext\na\n"b': "line 4: This is not valid CSV",
         "text,text\na,b": "two columns named 'text'",
         "text\n": "has no inputs",
     }

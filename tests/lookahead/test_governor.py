@@ -124,6 +124,14 @@ def test_a_few_runs_that_come_together_by_chance_are_not_shed_but_a_burst_is():
     assert allowed == [True] * 9 + [False]
 
 
+def test_one_costly_run_counts_for_little_and_many_count_in_full():
+    costs, seen = Costs(spent_s=0.03, saved_s=2.0, samples=99), []
+    for _ in range(20):
+        GOVERNOR.leave(GOVERNOR.enter(costs), spent_s=1.0, saved_s=2.0, predicted=True, finished=True)
+        seen.append(costs.spent_s)
+    assert seen[0] < 0.06 and seen[-1] == pytest.approx(1, rel=0.01)
+
+
 def test_the_least_useful_graph_is_shed_first():
     useful, marginal = Costs(spent_s=0.03, saved_s=2.0), Costs(spent_s=0.1, saved_s=0.4)
     verdicts = [(pays(useful, load), pays(marginal, load)) for load in (0.0, 0.6, 0.9)]

@@ -81,11 +81,12 @@ class InputFile:
 
     def _rows(self) -> Iterator[_Record]:
         lines = self._lines()
-        first = next((line for line in lines if line.strip()), "")
+        filled = ((skipped, line) for skipped, line in enumerate(lines) if line.strip())
+        above, first = next(filled, (0, ""))  # how many lines come before the header
         declared = re.fullmatch(r'"?sep=(.)"?\s*', first)  # Excel's way to name the delimiter
         delimiter = declared[1] if declared else max(",;\t", key=re.sub(r'"[^"]*"', "", first).count)
         csv.field_size_limit(MAX_INPUT_BYTES)
-        first = next((line for line in lines if line.strip()), "") if declared else first
+        above, first = next(filled, (0, "")) if declared else (above, first)
         spaced = first.count(delimiter) == first.count(f"{delimiter} ") > 0  # as people type it
         reader = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
         try:
@@ -94,9 +95,10 @@ class InputFile:
                 raise StepwiseError(f"{self._path} has two columns named {twice!r}. Rename one.")
             for cells in reader:
                 if any(cell.strip() for cell in cells):
-                    yield reader.line_num + bool(declared), partial(self._row, header, cells, delimiter)
+                    yield above + reader.line_num, partial(self._row, header, cells, delimiter)
         except csv.Error as error:
-            raise StepwiseError(f"{self._path}, line {reader.line_num}: This is not valid CSV: {error}.") from None
+            where = f"{self._path}, line {above + reader.line_num}"
+            raise StepwiseError(f"{where}: This is not valid CSV: {error}.") from None
 
     def _row(self, header: list[str], cells: list[str], delimiter: str) -> dict[str, Any]:
         if any(cell and not name for name, cell in zip(header + [""] * len(cells), cells, strict=False)):

@@ -69,10 +69,15 @@ class _Urllib(HttpLibrary):
 CLIENT = _Urllib()
 
 
-def _wire(opener: Any, target: Any, data: Any, timeout: Any) -> WireRequest:
+def _parts(target: Any, data: Any) -> tuple[Any, str, Any]:
+    """The request, method and body that the arguments of `open` stand for."""
     request = urllib.request.Request(target) if isinstance(target, str) else target
     data = request.data if data is None else data
-    method = getattr(request, "method", None) or ("GET" if data is None else "POST")
+    return request, getattr(request, "method", None) or ("GET" if data is None else "POST"), data
+
+
+def _wire(opener: Any, target: Any, data: Any, timeout: Any) -> WireRequest:
+    request, method, data = _parts(target, data)
     handlers = opener.handlers if opener else ()
     plain = all(type(h).__name__ in _STATELESS and h.__module__ == "urllib.request" for h in handlers)
     usual = opener is None or opener is getattr(urllib.request, "_opener", None) or request.type == "http"
@@ -113,8 +118,8 @@ async def _open(
 
 
 def _written(opener: Any, fullurl: Any, data: Any = None, timeout: Any = None) -> Any:
-    sent = _wire(None, fullurl, data, None)
-    return wire.written_outside_a_run(sent.method, sent.url)
+    request, method, _ = _parts(fullurl, data)
+    return wire.written_outside_a_run(method, request.full_url)
 
 
 def install() -> None:
