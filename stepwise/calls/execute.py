@@ -30,7 +30,7 @@ class Execution:
         else:
             self.here = here._replace(within=entry, meter=entry.work, repeatable=True)
         # A host's pace matters only to early calls, so a run with no predictor does not measure it.
-        self.host = None if self.request.unkeyed else hosts.host(self.request.host, pooled=self.request.pooled)
+        self.host = None if self.request.key_omitted else hosts.host(self.request.host, pooled=self.request.pooled)
         self.departure = self.host and self.host.depart()
         self.source: Any = None  # the library's iterator, if the call streams
         self.items: list[Any] = []  # of the stream so far: copies, if a predictor will look at them

@@ -155,7 +155,7 @@ class Lookup:
 
 def timer_for(here: CallContext, request: CallSpec) -> spans.traced | None:
     """What times a call that the table has no part in, or None if the call needs a `Lookup`."""
-    if request.unkeyed:
+    if request.key_omitted:
         return spans.traced(here, request, TimedEntry(request)) if here.step.only_timed else None
     return spans.traced(here, request) if request.key is None else None
 

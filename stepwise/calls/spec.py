@@ -144,7 +144,7 @@ class CallSpec:
 
     # What it asks
     key: bytes | None = None  # None: it is traced, but cannot go early or be merged
-    unkeyed: bool = False  # it could have a key and destinations, but its run has no predictor to use them
+    key_omitted: bool = False  # it could have a key and destinations, but its run has no predictor to use them
     likeness: Hashable = None  # equal for reads that look alike. It finds repeats, and never decides an answer
     streamed: bool = False  # the call returns an iterator
     transparent: bool = False  # it is the user's code, and the calls inside it are calls in their own right

@@ -195,7 +195,7 @@ def _describe(
     if acting:
         return patching.Handling(call.spec(destinations=destinations), writes=True, repeatable=False)
     key = call.real_key(here.scope.tenant) if wanted else None
-    return patching.Handling(call.spec(key=key, destinations=destinations, unkeyed=not wanted), repeatable=True)
+    return patching.Handling(call.spec(key=key, destinations=destinations, key_omitted=not wanted), repeatable=True)
 
 
 class _Tokens:

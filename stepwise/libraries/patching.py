@@ -205,7 +205,7 @@ class _TracedStream:
 
 
 def _open_stream(io: BlockingIO, here: CallContext, handling: Handling, send: Callable[[], Any]) -> Any:
-    if handling.request.unkeyed or handling.request.key is not None:
+    if handling.request.key_omitted or handling.request.key is not None:
         return calls_lookup.Lookup(io, here, handling.request, send)
     return _TracedStream(io, here, handling, send)
 

@@ -241,7 +241,7 @@ class _SearchCall(_Read):
     def spec(self, key: bytes | None, *, wanted: bool = True) -> CallSpec:
         store = self.owner
         host = clients.endpoint_of(store.embeddings) if self.embedder else None
-        unkeyed = bool(self.identity) and not wanted
+        key_omitted = bool(self.identity) and not wanted
         return CallSpec(
             "retrieval",
             type(store).__name__,
@@ -250,11 +250,11 @@ class _SearchCall(_Read):
             likeness=None if key else self.likeness(),
             host=host,
             destinations=self.destinations() if wanted else None,
-            unkeyed=unkeyed,
+            key_omitted=key_omitted,
             invalidated_by=Effect.MEMORY,
             resources=(_resource(store),) if self.listed else (),
             cached_as="retrieval" if self.identity and _is_database(store) else None,
-            shared=not unkeyed,
+            shared=not key_omitted,
             is_async=inspect.iscoroutinefunction(self.method),
         )
 

@@ -211,7 +211,7 @@ def _describe(
     if acts(kwargs):
         return patching.Handling(call.spec(destinations=destinations), writes=True, repeatable=False)
     return patching.Handling(
-        call.spec(key=key, destinations=destinations, unkeyed=keyable and not wanted), repeatable=True
+        call.spec(key=key, destinations=destinations, key_omitted=keyable and not wanted), repeatable=True
     )
 
 

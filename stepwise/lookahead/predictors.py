@@ -49,16 +49,16 @@ class Predictors:
         self._put_off = False  # a surge of runs has put off waking the scout until the next superstep
         wanted = settings.call_ahead or settings.merge or settings.early_steps or settings.early_tools
         self._may_wake = settings.mode != "off" and wanted
-        self._absent: Message | None = None  # why the run has no predictor
+        self._reason: Message | None = None  # why the run has no predictor
         self.record.runs += 1
         self._probing = settings.mode == "observe" or self.record.look_is_due()  # whether or not it has paid so far
         self._others: list[Predictor] = []
         self._others_s = 0.0  # their CPU time
         metrics.install()
         if self._may_wake:
-            self._absent = self._why_not()
-            self._may_wake = self._absent is not ahead.NOT_SAMPLED
-            if self._absent is None:
+            self._reason = self._why_not()
+            self._may_wake = self._reason is not ahead.NOT_SAMPLED
+            if self._reason is None:
                 self._wake()
         if self._may_learn() and self._affordable() and not GOVERNOR.surging():
             run.guarded(self._add_others)
@@ -107,11 +107,11 @@ class Predictors:
         self._may_wake, affordable, late = False, self._affordable(), self._count_calls() > 0
         may_wait = self.run.lookahead_is_optional and (late or not self.record.planned)
         self._put_off = affordable and may_wait and GOVERNOR.surging()
-        self.short_of_cpu = not (affordable or self.run.settings.learn) and self._absent is ahead.SHED
+        self.short_of_cpu = not (affordable or self.run.settings.learn) and self._reason is ahead.SHED
         if self._put_off:
-            self._absent = ahead.SHED
+            self._reason = ahead.SHED
         elif affordable:
-            self._absent, self._woke_late, self.record.last_look = None, late, self.record.runs
+            self._reason, self._woke_late, self.record.last_look = None, late, self.record.runs
             self._scout = _scheduler_for(self.run)(self.run, self.record, self._calls, self.launcher)
             self._hear_the_scout()
 
@@ -119,26 +119,24 @@ class Predictors:
         return sum([span.kind != "step" for span in self.run.recorder.trace.spans])
 
     def _affordable(self) -> bool:
-        costs, late = self.record.costs, self._put_off and self._absent is ahead.SHED
+        costs, late = self.record.costs, self._put_off and self._reason is ahead.SHED
         if not self.run.lookahead_is_optional or GOVERNOR.allows(costs, probing=self._probing, late=late):
             return True
         GOVERNOR.shed += 1
-        self._shed, self._absent = True, ahead.SHED if pays(costs, 0.0) else ahead.DOES_NOT_PAY
+        self._shed, self._reason = True, ahead.SHED if pays(costs, 0.0) else ahead.DOES_NOT_PAY
         return False
 
     def _is_saturated(self) -> bool:
-        """Whether a resting scout would be refused if it woke, so that the run need keep nothing for it."""
+        """Whether a resting scout would be refused if it woke, so that the run may as well be traced briefly."""
         return GOVERNOR.saturated() and self.run.lookahead_is_optional and not self.run.settings.learn
 
     @property
     def active(self) -> bool:
-        if self._scout is not None and self._scout.awake:
-            return True
-        return bool(self._others) and any(other.active for other in self._others)
+        return self._scout is not None and self._scout.awake
 
     @property
     def absent(self) -> bool:
-        return not (self._others or (self._scout and self._scout.awake))
+        return not (self._others or self.active)
 
     @property
     def busy(self) -> bool:
@@ -146,7 +144,7 @@ class Predictors:
 
     def superstep_began(self, invocation: Invocation) -> Pause | None:
         if self._may_wake and self._is_saturated():
-            self._may_wake, self.short_of_cpu, self._absent = False, True, ahead.SHED
+            self._may_wake, self.short_of_cpu, self._reason = False, True, ahead.SHED
             GOVERNOR.shed += 1
         elif self._put_off or self._may_wake:
             if invocation.parent is None and (self._put_off or not self.record.rest.covers(invocation.steps.values())):
@@ -155,7 +153,7 @@ class Predictors:
             self._scout.launcher.halted = True
             if not self.run.table.has_untaken_reads():  # with no predictor, they would count as stale and be sent again
                 self._scout.stop()
-                self.short_of_cpu = not self.run.settings.learn and self._absent is ahead.SHED
+                self.short_of_cpu = not self.run.settings.learn and self._reason is ahead.SHED
         pause = self._scout.superstep_began(invocation) if self._scout else None
         if self._others:
             self.launcher.halted |= self._shed or not self._affordable()
@@ -229,10 +227,10 @@ class Predictors:
         if scout and whole:
             self.record.note(self._most_calls)
             self.record.rest.looked(spans, fruitful=scout.fruitful)
-        elif self._absent is ahead.RESTING:
+        elif self._reason is ahead.RESTING:
             self.record.rest.went_by(spans)
-        if self._absent and (self.short_of_cpu or self._count_calls() > 1):
-            self.run.recorder.decide(self._absent.at())
+        if self._reason and (self.short_of_cpu or self._count_calls() > 1):
+            self.run.recorder.decide(self._reason.at())
         if scout or others:
             self.launcher.close([call.entry for call in calls])
         if scout:

@@ -23,7 +23,6 @@ class Predictor:
     CPU time of each event for the governor.
     """
 
-    active = False  # it wants the keys of calls, and copies of their answers
     spent_s = 0.0  # its CPU time outside these events
     saved_s = 0.0  # by early calls that no `ActualCall` took. Those that one took are counted already
 

@@ -64,7 +64,7 @@ class Annotations:
         if step.traces_briefly:
             return
         request.adapter.annotate(span, value, step.run.recorder)
-        if request.unkeyed and request.position is not None:
+        if request.key_omitted and request.position is not None:
             return  # a retriever's request, whose reply we have not read. The retriever's own span shows a repeat
         if request.kind != "model" and span.status == "ok" and (asked := request.likeness or request.key):
             first = self._reads.setdefault((asked, hash(sketch(value, _gist))), span.id)

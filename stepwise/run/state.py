@@ -57,11 +57,11 @@ class Lookahead(Protocol):
 
     @property
     def active(self) -> bool:
-        """Whether they want copies of answers, and the frames that lead to a call."""
+        """Whether the scout is awake, which wants keys, copies of answers, and the frames that lead to a call."""
 
     @property
     def absent(self) -> bool:
-        """Whether there is none. One may come, but only between two supersteps of the outermost graph."""
+        """Whether there is no predictor at all. One may come, but only between two supersteps of the outermost graph."""
 
     @property
     def short_of_cpu(self) -> bool:

@@ -65,12 +65,12 @@ class HttpRead(CallAdapter):
         key: bytes | None,
         retrieval: Retrieval | None,
         *,
-        unkeyed: bool = False,
+        key_omitted: bool = False,
         **known: Any,
     ) -> CallSpec:
         """With `retrieval`, it may share the answer of the same read in an equal call of that retriever."""
         wire = self.wire
-        likeness = hash((wire.method, wire.url, wire.body, frozenset(self.headers))) if key or unkeyed else None
+        likeness = hash((wire.method, wire.url, wire.body, frozenset(self.headers))) if key or key_omitted else None
         position = (retrieval.identity, retrieval.count(likeness)) if likeness is not None and retrieval else None
         return CallSpec(
             "http",
@@ -80,13 +80,13 @@ class HttpRead(CallAdapter):
             likeness=likeness,
             declared=read is reads.KnownRead.DECLARED,
             host=host_of(wire.url),
-            destinations=None if unkeyed else self.destinations(),
+            destinations=None if key_omitted else self.destinations(),
             invalidated_by=Effect.WORLD,
             resources=(server_of(wire.url),),
             position=position,
             cached_as="retrieval" if key and position and not position[1] else None,
-            unkeyed=unkeyed,
-            shared=position is not None and not unkeyed,
+            key_omitted=key_omitted,
+            shared=position is not None and not key_omitted,
             **known,
         )
 
@@ -238,10 +238,10 @@ async def _read(
     if here.traces_briefly:
         request = CallSpec("http", request_name(wire.method, wire.url), host=host_of(wire.url))
     else:
-        unkeyed, whole = call.keyable and not here.wants_keys, None if wire.streamed is None else not wire.streamed
-        key = None if unkeyed else call.key(here.scope.tenant)
-        request = call.spec(known, key, retrieval, unkeyed=unkeyed, whole=whole)
-    compared = request.unkeyed and not retrieval  # an audit compares its reply with others', so that is buffered
+        key_omitted, whole = call.keyable and not here.wants_keys, None if wire.streamed is None else not wire.streamed
+        key = None if key_omitted else call.key(here.scope.tenant)
+        request = call.spec(known, key, retrieval, key_omitted=key_omitted, whole=whole)
+    compared = request.key_omitted and not retrieval  # an audit compares its reply with others', so that is buffered
     if not compared and (timed := timer_for(here, request)):
         with timed as results:
             results.append(await attempt(io, client, wire, send))
