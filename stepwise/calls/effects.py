@@ -6,7 +6,7 @@ from typing import Any
 
 _STORED = (
     "previous_response_id", "use_previous_response_id", "conversation", "store", "background", "mcp_servers",
-    "container", "reuse_last_container", "web_search_options", "code_execution", "thread",
+    "container", "reuse_last_container", "code_execution", "thread",
 )  # fmt: skip
 
 
@@ -17,6 +17,8 @@ def acts(*parameters: Any) -> str | None:
             continue
         if found := next(filter(given.get, _STORED), None):
             return found
+        if given.get("web_search_options") is not None:  # `{}` asks for a search with the default options
+            return "web_search_options"
         for tool in given.get("tools") if isinstance(given.get("tools"), list | tuple) else ():  # type: ignore[union-attr]
             kind = tool.get("type") or next(iter(tool), None) if isinstance(tool, dict) else "function"
             declares = (

@@ -50,7 +50,7 @@ def _depths(found: Explanation) -> dict[str, int]:
 
 def _summary(found: Explanation) -> dict[str, Any]:
     calls = [
-        {"step": c.step, "kind": c.kind, "site": c.site, "wave": c.wave + 1, "early": c.wave < c.plain_wave}
+        {"step": c.step, "kind": c.kind, "site": c.site, "wave": c.wave + 1, "early": c.early}
         | {"waits": c.waits and asdict(c.waits)}
         for c in found.calls
     ]
@@ -86,7 +86,7 @@ def _render(out: Console, found: Explanation) -> None:
         out.print()
         say(out, f"Wave {wave + 1}", style="bold")
         for call in calls:
-            early = "early" if call.wave < call.plain_wave else "in order"
+            early = "early" if call.early else "in order"
             say(
                 out,
                 f"{call.step}: {call.kind} call, {early}, at {_short(call.site) or 'a library'}",

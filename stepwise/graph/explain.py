@@ -46,6 +46,7 @@ class ExplainedCall(NamedTuple):
     site: str | None
     wave: int  # how many calls must end, one after another, before it can start
     plain_wave: int
+    early: bool  # it starts before the run reaches it
     waits: Decision | None  # why it is not in the first wave
 
 
@@ -171,7 +172,8 @@ def _waves(prediction: Prediction) -> list[ExplainedCall]:
         latest = max(latest[0], plain + 1), max(latest[1], wave + 1)
         obstacle = why_not(call) or (needed(call) if call.needs else None)
         site = call.site and str(call.site)
-        calls.append(ExplainedCall(call.step, call.request.kind, site, wave, plain, obstacle and decision_of(obstacle)))
+        waits = obstacle and decision_of(obstacle)
+        calls.append(ExplainedCall(call.step, call.request.kind, site, wave, plain, wave < real, waits))
     return calls
 
 

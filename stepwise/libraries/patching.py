@@ -15,8 +15,8 @@ import functools
 import inspect
 import types
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, Protocol
 
 from wrapt import FunctionWrapper
 
@@ -24,34 +24,32 @@ from stepwise.calls import lookup as calls_lookup
 from stepwise.calls import spans, writes
 from stepwise.calls.context import Abandon, CallContext, StepView, active, at, writing
 from stepwise.calls.spec import CallSpec
+from stepwise.libraries import mocks
 from stepwise.runtime import patches
 from stepwise.runtime.errors import StepwiseError
 from stepwise.runtime.patches import Purpose
 from stepwise.runtime.sync_async import ASYNC, END, SYNC, BlockingIO, finish
-from stepwise.scout.kinds import lookup
 from stepwise.scout.rules import Rule
-from stepwise.scout.source import is_framework
-from stepwise.scout.values import MISSING
 from stepwise.settings.scopes import Scope
 
 if TYPE_CHECKING:
     from stepwise.calls.metering import MeteredCall
-    from stepwise.libraries.http.timing import Sending
 
 # Given the sync or async IO, the context, a function that calls the original, the instance and the arguments.
 Policy = Callable[
     [BlockingIO, CallContext, Callable[[], Any], Any, tuple[Any, ...], dict[str, Any]], Coroutine[Any, Any, Any]
 ]
 
-_PROVIDERS = (
-    "openai", "anthropic", "httpx", "httpcore", "requests", "aiohttp", "langchain_openai", "langchain_anthropic",
-    "langchain_google_genai", "langchain_aws", "langchain_ollama", "langchain_groq", "langchain_deepseek",
-    "langchain_xai", "langchain_mistralai",
-)  # fmt: skip
 _PRICED = ("model", "embedding")
 # LangChain asks for these methods' signatures at each call, and would have to look through the tap each time.
 _INSPECTED = ("_generate", "_agenerate", "_run", "_arun")
-_watched: list[tuple[type, str]] = []  # their methods on the way to the network, which `mocked` checks
+
+
+class Timer(AbstractContextManager[Any], Protocol):
+    """A block that times the call made inside it."""
+
+    def answered(self, result: Any) -> Any:
+        """Note the call's result, and return it."""
 
 
 class Handling:
@@ -262,7 +260,7 @@ def tap(
     access: Access | None = None,
 ) -> None:
     """Tap a method that `cls` itself defines. `rule` tells the scout what a call of it does."""
-    _watch_if_provider(cls, name)
+    mocks.watch(cls, name)
     proxy = None
     original: Any = vars(cls).get(name)
     while issubclass(type(original), FunctionWrapper):  # a tracer came first, and must go on seeing each real call
@@ -285,7 +283,7 @@ def tapped(original: Any, describe: Describer, rule: Rule | None, access: Access
 
 
 def tap_stream(cls: type, name: str, describe: Describer, *, is_async: bool) -> None:
-    _watch_if_provider(cls, name)
+    mocks.watch(cls, name)
     if type(original := vars(cls).get(name)) is types.FunctionType and not _is_tap(original):
         _set(cls, name, original, (_async_generator if is_async else _generator)(original, describe), None)
 
@@ -297,16 +295,16 @@ def tap_with(
     outside: Callable[..., Hashable | None] | None = None,
     purpose: Purpose = Purpose.CALLS,
     only_if: Callable[[CallContext], object] | None = None,
-    timer: Callable[..., Sending | None] | None = None,
+    timer: Callable[..., Timer | None] | None = None,
 ) -> None:
     """Tap a method with a policy of its own, written once as a coroutine.
 
     `outside` gets the arguments of a call that is in no run, and gives the host that it may write to.
     `only_if` says whether a call in a run needs the policy, whose frames are resumed at each of the call's waits.
-    `timer` gets the context and the arguments in an `only_timed` step, and may give a block to use in its place.
+    `timer` gets the context and the arguments in an `only_timed` step, and may give a `Timer` to use in its place.
     """
     original = getattr(cls, name)
-    _watch_if_provider(cls, name)
+    mocks.watch(cls, name)
 
     def plain(self: Any, *args: Any, **kwargs: Any) -> Any:
         here = active()
@@ -342,11 +340,6 @@ def _resource(find: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> 
         return None
 
 
-def watch(cls: type, name: str) -> None:
-    """Have `mocked` check a method that early requests bypass, so that none is sent while the app has replaced it."""
-    _watch_if_provider(cls, name)
-
-
 def replace(cls: type, name: str, function: Any, purpose: Purpose = Purpose.CALLS) -> None:
     """Put `function` in the place of a method, under that method's name and signature."""
     _set(cls, name, getattr(cls, name), function, None, purpose)
@@ -363,21 +356,6 @@ def _set(cls: type, name: str, original: Any, tap: Any, rule: Rule | None, purpo
 def _named_like(original: Any, tap: Any, rule: Rule | None) -> Any:
     functools.update_wrapper(tap, original).stepwise_rule = rule  # type: ignore[attr-defined]
     return tap
-
-
-def _watch_if_provider(cls: type, name: str) -> None:
-    if cls.__module__.startswith(_PROVIDERS) and lookup(cls, name) is not MISSING:
-        _watched.append((cls, name))
-
-
-def mocked() -> str | None:
-    """A provider's method that has been replaced, as in a test. A mock answers by position, so order matters."""
-    for cls, name in _watched:
-        function = inspect.unwrap(lookup(cls, name))
-        module = function.__globals__.get("__name__", "") if type(function) is types.FunctionType else "unittest"
-        if module.startswith("unittest") or not is_framework(module):
-            return f"{cls.__name__}.{name}"
-    return None
 
 
 def for_subclasses(base: Any, apply: Callable[[type], None]) -> None:

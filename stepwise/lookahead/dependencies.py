@@ -69,7 +69,7 @@ def why_not(call: PredictedCall) -> Obstacle | None:
 
 
 def needed(call: PredictedCall) -> Obstacle:
-    steps = sorted({uid[0][1] for uid in call.needs})  # type: ignore[index]
+    steps = sorted({uid[0][1] for uid in call.needs - call.checks})  # type: ignore[index]
     sources = ", ".join(step for step in steps if step != call.step) or "an earlier call of this step"
     return Obstacle("needs-answer", f"it needs an answer from {sources}", call.step, call.site)
 
@@ -114,7 +114,7 @@ class Dependencies:
             if not prediction.guessing and call.behind and not call.made:
                 if obstacle:
                     self.obstacles.setdefault(obstacle[:4], obstacle)
-                elif any(uid[0] != call.uid[0] for uid in call.needs):  # type: ignore[index]
+                elif any(uid[0] != call.uid[0] for uid in call.needs - call.checks):  # type: ignore[index]
                     self.waiting.setdefault(call.step, call)
         if not prediction.guessing:
             self.ruled_out |= offers.steps_ruled_out(prediction.obstacles)
@@ -135,7 +135,7 @@ class Dependencies:
                 seen = self.sightings[call.uid] = Sighting(pending)
                 if earlier and earlier.pending is None:
                     seen.pending, seen.needs, seen.opaque = None, set(earlier.needs), earlier.opaque
-            seen.needs |= call.needs
+            seen.needs |= call.needs - call.checks
             seen.opaque |= not (call.request.key or call.needs or call.request.declined)
             seen.known_ms = seen.known_ms or (now if call.request.key else None)
             seen.concurrent = call.concurrent and not call.limits

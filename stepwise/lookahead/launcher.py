@@ -18,7 +18,7 @@ from stepwise.calls.execute import start_early
 from stepwise.calls.gateway import Gateway
 from stepwise.calls.spec import Effect
 from stepwise.calls.table import Entry
-from stepwise.libraries import patching
+from stepwise.libraries import mocks, patching
 from stepwise.lookahead import guess_budget, safety
 from stepwise.lookahead.prefix_warmup import PrefixWarmup
 from stepwise.lookahead.simulate.ahead import chain_lengths
@@ -89,7 +89,7 @@ class Launcher:
         limit = self.run.root.max_concurrency
         if self.halted or self.settings.mode != "on" or not (call.settings.call_ahead and self._can_go(call)):
             return None
-        if objection := safety.objection(call, self.table, self._gateway(call)):
+        if objection := safety.objection(call, self.run, self._gateway(call)):
             self.run.recorder.decide(objection.message.at(call.step, call.site))
         elif budgeted and (reason := self.guesses.refuses(call)):
             self.run.recorder.decide(reason.at(call.step, call.site))
@@ -99,7 +99,7 @@ class Launcher:
 
     @cached_property
     def _mocked(self) -> bool:
-        if method := patching.mocked():
+        if method := mocks.mocked():
             self.run.recorder.decide(ahead.MOCKED.filled(method=method).at())
         return bool(method)
 
@@ -133,7 +133,7 @@ class Launcher:
         return self._gateway(call).gathers(call.scope, request.kind, request.name, request.host)
 
     def _safe(self, call: PredictedCall) -> bool:
-        if objection := safety.objection(call, self.table, self._gateway(call)):
+        if objection := safety.objection(call, self.run, self._gateway(call)):
             self.objections[call.uid] = objection
         return objection is None
 

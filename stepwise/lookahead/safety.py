@@ -14,18 +14,22 @@ from stepwise.calls.gateway import Gateway
 from stepwise.calls.table import CallTable
 from stepwise.libraries import clients
 from stepwise.scout.findings import Earlier, Obstacle, PredictedCall
+from stepwise.settings.options import names_step
 from stepwise.trace.decisions import ahead
 from stepwise.trace.decisions.codes import Message
+from stepwise.trace.decisions.scout import GATE
 
 if TYPE_CHECKING:
-    from stepwise.run.state import Step
+    from stepwise.run.state import Invocation, Run, Step
 
 
-def objection(call: PredictedCall, table: CallTable, gateway: Gateway) -> Obstacle | None:
+def objection(call: PredictedCall, run: Run, gateway: Gateway) -> Obstacle | None:
     """Why the call may not go now, or None if it may."""
     request = call.request
     if call.held:  # rule 3: a guard, an effect or a wait comes first
         return call.held
+    if call.settings.gates and _is_in_a_gate(run.root):
+        return _because(call, GATE)
     if request.declined:
         return Obstacle(*request.declined[:2], call.step, call.site, request.declined[2])
     checked = call.scope.confined and request.host and request.kind != "http"
@@ -36,7 +40,15 @@ def objection(call: PredictedCall, table: CallTable, gateway: Gateway) -> Obstac
     if request.has_cookies and not _passed(call.after.get(("host", request.host), ())):
         return _because(call, ahead.SESSION_COOKIES)
     lifted = call.settings.speculate or call.settings.learns(call.step)
-    return None if lifted else _to_a_new_destination(call, table, gateway)
+    return None if lifted else _to_a_new_destination(call, run.table, gateway)
+
+
+def _is_in_a_gate(invocation: Invocation) -> bool:
+    """Whether a gate is running. It may hold a check and, behind that, the calls and subgraphs that it protects."""
+    running = (step for step in list(invocation.steps.values()) if not step.finished)
+    return any(
+        names_step(step.settings.gates, step.name) or any(map(_is_in_a_gate, list(step.children))) for step in running
+    )
 
 
 def _to_a_new_destination(call: PredictedCall, table: CallTable, gateway: Gateway) -> Obstacle | None:

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Hashable
 from contextvars import ContextVar
 from dis import opmap
-from fnmatch import fnmatchcase
 from functools import partial
 from operator import itemgetter
 from types import FrameType, FunctionType, MethodType
@@ -20,6 +19,7 @@ from stepwise.run import state_reads
 from stepwise.run.channels import BRANCH, JOIN, fixed_writes, state_keys
 from stepwise.run.compat import ChannelWrite
 from stepwise.scout.source import is_framework
+from stepwise.settings.options import names_step
 from stepwise.trace.model import Span
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Annotations:
         """Note a step that asked a model and handed nothing of the answer to the caller."""
         node = step.invocation.nodes.get(step.name)
         gates = step.invocation.settings.gates
-        span.guard = bool(gates) and any(step.name == gate or fnmatchcase(step.name, gate) for gate in gates)
+        span.guard = bool(gates) and names_step(gates, step.name)
         written, outputs = set(map(_NAME, step.task.writes)), step.invocation.outputs
         if step.invocation.parent is None and not written.isdisjoint(
             [outputs] if isinstance(outputs, str) else outputs

@@ -103,6 +103,7 @@ class PredictedCall:
     variables: Context | None = None  # the context variables that it would be made under
     scope: Scope = UNSET
     after: Earlier = field(default_factory=dict)
+    checks: Needs = frozenset()  # in a plan, those of its `needs` that only a check before it waits for
 
     def __copy__(self) -> PredictedCall:
         """Each run copies its plan's, and `copy` is slow on slots."""

@@ -161,13 +161,32 @@ def builds_plainly(cls: type) -> bool:
         if not isinstance(hint, type) or typing.get_origin(hint):
             if is_hand_written(getattr(hint, "func", None) or getattr(hint, "discriminator", None)):
                 return False
-            return all(check(argument) for argument in typing.get_args(hint))
+            if id(hint) in seen:  # an alias may name itself
+                return True
+            seen.add(id(hint))
+            return not has_own_schema(type(hint)) and all(map(check, inner_hints(hint)))
         if hint in seen or _listed(hint) or is_atom(hint) or hint in CONTAINERS:
             return True
         seen.add(hint)
         return not _builds_itself(hint) and all(check(part) for part in _parts(hint))
 
     return check(cls)
+
+
+def inner_hints(hint: Any) -> list[Any]:
+    """What a generic type, an alias, a `NewType` or a `Field` is made of."""
+    parts, kind = list(typing.get_args(hint)), type(hint).__name__
+    if type(origin := typing.get_origin(hint)).__name__ == "TypeAliasType":
+        return [origin, *parts]
+    if kind in ("TypeAliasType", "NewType"):
+        return [hint.__value__ if kind == "TypeAliasType" else hint.__supertype__]
+    return [*hint.metadata, hint.discriminator] if kind == "FieldInfo" else parts
+
+
+def has_own_schema(cls: type) -> bool:
+    """Whether the app has told pydantic how to validate with this class."""
+    own = (base for base in cls.__mro__ if not is_framework(base.__module__))
+    return any("__get_pydantic_core_schema__" in vars(base) for base in own)
 
 
 @by_class

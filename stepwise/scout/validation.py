@@ -11,7 +11,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from stepwise.scout import calling, containers, objects, operators
+from stepwise.scout import calling, containers, hints, objects, operators
 from stepwise.scout.evaluator import Evaluator
 from stepwise.scout.kinds import (
     CONTAINERS,
@@ -144,6 +144,47 @@ def default_of(r: Evaluator, field: Any, *, required: bool) -> Any:
 
 
 def coerce(r: Evaluator, cls: Any, name: str, value: Any) -> Any:
+    """Validate one field by its annotation."""
+    before, after, nested = _annotated_validators(cls, name)
+    for hook in before:
+        value = _validate(r, cls, hook, value)
+    if nested and not _is_built(r, value, cls.model_fields[name].annotation):
+        if not (needs := r.needs(value)):
+            raise NotUnderstood(f"the validators inside {cls.__name__}.{name}")
+        r.check(needs, reasons.VALIDATOR_PENDING)
+        value = unknown_of(cls.model_fields[name].annotation, needs)
+    elif nested and type(value) in CONTAINERS:
+        value = objects.shallow_copy(r, value)
+    else:
+        value = _converted(r, cls, name, value)
+    for hook in after:
+        value = _validate(r, cls, hook, value)
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _annotated_validators(cls: type[BaseModel], name: str) -> tuple[list[Any], list[Any], bool]:
+    """Those that run before and after a field's own type, and whether that type holds models with validators."""
+    field = cls.model_fields[name]
+    rest, before, after = hints.split_validators(field.metadata)
+    if any(map(hints.runs_own_code, (field.annotation, field.discriminator, *rest))):
+        raise NotUnderstood(f"the validators of {cls.__name__}.{name}")
+    return before, after, hints.holds_validators(field.annotation)
+
+
+def _is_built(r: Evaluator, value: Any, hint: Any) -> bool:
+    """Whether pydantic will take a value as it is, or its elements as they are, and run no model's validators."""
+    kind = operators.kind_of(r, value)
+    if kind not in CONTAINERS and kind is not tuple:
+        return hints.admits(hint, kind)
+    content = r.heap.read(value) if type(value) in CONTAINERS else value
+    elements = [content.item] if type(content) is Unknown else [*content.values()] if kind is dict else [*content]
+    options = (each for each in (hint, *get_args(hint)) if get_origin(each) in (kind, Sequence, Mapping))
+    inner = [get_args(each)[-1] for each in options if get_args(each)]
+    return bool(inner) and all(_is_built(r, element, inner[0]) for element in elements)
+
+
+def _converted(r: Evaluator, cls: Any, name: str, value: Any) -> Any:
     field = cls.model_fields[name]
     hint = field.annotation
     if hint is Any or (type(value) is hint and type(value) not in CONTAINERS and not field.metadata):
@@ -199,7 +240,7 @@ def _all_instances(r: Evaluator, value: Any, hint: Any) -> bool:
 @lru_cache(maxsize=1024)
 def _adapter(cls: type[BaseModel], name: str) -> TypeAdapter[Any] | None:
     field = cls.model_fields[name]
-    hint: Any = Annotated[field.annotation, None, *field.metadata]
+    hint: Any = Annotated[field.annotation, None, *hints.split_validators(field.metadata)[0]]
     holder = type("Holder", (), {"__annotations__": {name: hint}})
     if not builds_plainly(holder):
         return None

@@ -59,6 +59,11 @@ def test_it_reads_the_input_that_is_given(command, tmp_path):
     assert text.count("each: model call, early, at app.py:24") == 6
 
 
+def test_a_call_that_only_comes_sooner_is_not_called_early(command, tmp_path):
+    source = APP.replace('look_up(state["a"])', "pass").replace('"again " + state["question"]', 'state["b"][-1]')
+    assert "last: model call, in order" in explained(command, tmp_path, source)
+
+
 def test_a_chain_gains_nothing(command, tmp_path):
     chain = APP.replace('llm.invoke("again " + state["question"])', 'llm.invoke(state["a"])').replace(
         "each, last", "last"

@@ -68,6 +68,18 @@ def test_a_wrong_guess_is_reported_and_has_no_effect(same):
     assert "wasted" in {decision.code for decision in seen.traces[0].decisions}
 
 
+def checks_and_sends(state):
+    return {"b": ask("b secret") if judge.invoke(f"a {state['question']}").fine else None}
+
+
+@two_ways
+@pytest.mark.parametrize("step", [checks_and_sends, row(checks_and_sends).compile()], ids=["function", "subgraph"])
+def test_nothing_goes_early_inside_a_gate(same, step):
+    graph = graph_of("START guard", guard=step)
+    same(graph, options=GUESSING, learn=5, together="a b")
+    same(graph, options=GUESSING | {"gates": ["guard"]}, learn=5, apart="a b", declined="gate")
+
+
 @two_ways
 def test_a_gate_stops_a_guess(same):
     same(by_a_router, options=GUESSING | {"gates": ["guard"]}, learn=5, apart=["a b", "a c"], declined="gate")

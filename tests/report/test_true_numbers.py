@@ -4,9 +4,12 @@ import asyncio
 import time
 
 import pytest
+import requests
 import sqlalchemy
 from langchain.agents import create_agent
 from langchain.agents.middleware import after_agent, before_model
+from langchain_core.documents import Document
+from langchain_core.retrievers import BaseRetriever
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
@@ -29,8 +32,10 @@ from tests.analysis.traces import Run, after, chain
 from tests.report.test_terminal import shown
 from tests.support.harness import invoked
 from tests.support.server import server
-from tests.support.steps import State, aask, ask, llm, row, say
-from tests.support.watching import on_loop, watch
+from tests.support.steps import SEARCHES, State, aask, ask, llm, row, say, search_url
+from tests.support.steps import look as look_up
+from tests.support.traffic import SLOW_S
+from tests.support.watching import GIVEN, on_loop, watch
 
 HELLO = {"messages": ["agent hello"]}
 
@@ -242,6 +247,31 @@ def three_at_once(*calls, **fields):
         run.asking("s", reached, max(ms, reached), (0, ms), how=how, needs=after(), **told)
         reached = max(ms, reached)
     return summarise(run.trace).estimates.plain_ms
+
+
+def checks_its_reply(state):
+    reply = requests.get(search_url(f"a {state['question']}"), timeout=10)
+    reply.raise_for_status()
+    return {"a": reply.json()}
+
+
+def test_a_check_is_no_data_dependency_in_a_run_that_follows_a_plan():
+    graph = stepwise.wrap(row(checks_its_reply, look_up("b"), say("c"), say("d")).compile(), read_only=[SEARCHES])
+    runs = [watch(graph, "invoke", GIVEN | {"question": str(n)}, together="c d") for n in range(4)]
+    assert "planned" in [each.code for each in runs[-1].traces[0].decisions]
+    first, second = runs[-1].spans("http")
+    assert (second.needs.after, second.uses.after) == ([first.id], [])
+
+
+class Rewriter(BaseRetriever):
+    def _get_relevant_documents(self, query, *, run_manager):
+        return [Document(ask(query))]
+
+
+def test_a_model_call_inside_a_retriever_is_model_time():
+    seen = watch(stepwise.wrap(row(lambda state: {"a": Rewriter().invoke("a go")}).compile()), "invoke", slow="a")
+    (step,) = summarise(seen.traces[0]).steps
+    assert step.model_ms + (step.network_ms or 0) >= 1000 * SLOW_S - 1 and step.tool_ms < step.model_ms
 
 
 def test_no_time_that_calling_ahead_added_counts_as_saved():

@@ -189,6 +189,7 @@ MAIL = {"type": "mcp", "server_label": "mail", "server_url": search_url("mail"),
         pytest.param(responses.bind(previous_response_id="resp_1"), id="previous_response"),
         pytest.param(responses.bind(conversation="conv_1"), id="stored_conversation"),
         pytest.param(chat(extra_body={"thread": {"type": "create"}}), id="anthropic_thread"),
+        pytest.param(llm.bind(web_search_options={}), id="search_with_default_options"),
     ],
 )
 def test_a_model_call_that_is_an_effect_never_goes_early(across, model):

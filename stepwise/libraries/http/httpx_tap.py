@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from stepwise.calls.context import Abandon, CallContext, active
 from stepwise.calls.keys import Unkeyable
-from stepwise.libraries import clients, patching
+from stepwise.libraries import clients, mocks, patching
 from stepwise.libraries.http import only_timed, replies, sending, timing, wire
 from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest, headers_for, seconds
 from stepwise.libraries.http.gateway_bridge import HttpxRequestContext
@@ -241,8 +241,8 @@ def install(name: str) -> None:
         transport = getattr(library, f"{prefix}HTTPTransport")
         connection = getattr(core, f"{prefix}HTTP11Connection")
         patching.tap_with(transport, method, partial(_handle, library), _written, timer=partial(_timer, library))
-        patching.watch(connection, method)
-        patching.watch(getattr(library, f"{prefix}Client"), "send")
+        mocks.watch(connection, method)
+        mocks.watch(getattr(library, f"{prefix}Client"), "send")
         _note_connections(connection)
         _note_tls(transport)
     patching.tap_with(core.HTTP11Connection, "handle_request", _use_connection, only_if=attrgetter("early"))

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from stepwise.calls.context import CallContext
 from stepwise.calls.keys import exact_key
-from stepwise.libraries import clients, instrumentation, patching
+from stepwise.libraries import clients, instrumentation, mocks, patching
 from stepwise.libraries.http import replies, urllib_tap, wire
 from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest, as_bytes, headers_for, seconds
 from stepwise.runtime.sync_async import BlockingIO
@@ -99,7 +99,7 @@ def install() -> None:
 
     patching.tap_with(requests.adapters.HTTPAdapter, "send", _send, _written)
     for name in _ON_THE_WAY:
-        patching.watch(requests.Session, name)
+        mocks.watch(requests.Session, name)
 
 
 def _request(r: Evaluator, session: Any, method: Any, url: Any, params: Any = None, **options: Any) -> Any:

@@ -154,8 +154,8 @@ def _checked(
     planned, left = [], [call for call in made if not call.nested]
     for call in calls:
         checks = r.checks[: r.checks_before[call.uid]]
-        needs = call.needs.union(*(check.needs for check in checks))
-        needs |= r.recipes[call.uid].place.surroundings.needs if call.uid in r.recipes else NOTHING
+        data = call.needs | (r.recipes[call.uid].place.surroundings.needs if call.uid in r.recipes else NOTHING)
+        needs = data.union(*(check.needs for check in checks))
         free = call.uid[0] in r.steps and not (call.held or call.request.declined) and values.has(needs)
         recipe, key = r.recipes.get(call.uid) if free else None, None
         try:
@@ -172,6 +172,7 @@ def _checked(
             raise Unplannable
         call.request, call.variables = dataclasses.replace(call.request, key=None), None
         call.needs = frozenset(need for need in needs if type(need) is not PlanInput)
+        call.checks = call.needs - data
         planned.append(PlannedCall(call, recipe if key else None, needs, len(checks)))
     return planned
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -28,7 +27,7 @@ from stepwise.scout.findings import Obstacle, StepAnalysis
 from stepwise.scout.heap import Escape
 from stepwise.scout.state import StepContext
 from stepwise.scout.values import MISSING, NOTHING, Needs, NotUnderstood, Unknown
-from stepwise.settings.options import Settings
+from stepwise.settings.options import Settings, names_step
 from stepwise.settings.scopes import Scope
 from stepwise.trace.decisions import scout as reasons
 from stepwise.trace.decisions.codes import Message
@@ -144,7 +143,7 @@ class GraphWalk:
             raise self.stop(reasons.BREAKPOINT_AFTER, name)
 
     def is_gate(self, name: str) -> bool:
-        return any(name == gate or fnmatchcase(name, gate) for gate in self.settings.gates)
+        return names_step(self.settings.gates, name)
 
 
 @dataclass(eq=False, slots=True)

@@ -67,12 +67,14 @@ def _held(audited: GraphRuns, calls: list[Occurrence]) -> Iterator[Finding]:
     cause = max(declined, key=lambda decision: decision.fix is not None, default=None)
     but = f", but {cause.reason}" if cause else ""
     move = "If the calls after it do not depend on it, move it after them"
+    # If it is only declared, a check on its result or a new destination may still hold the calls.
+    declare = "Declaring it may save less or nothing, so first see whether `stepwise suggest` offers this"
     yield Finding(
         code="held-calls",
         layer="steps",
         message=f"One line holds back independent calls in {steps_of(calls)}.",
         evidence=f"In {audited.share_of_runs(calls)} their arguments were ready{but}.",
-        fix=f"{move}, or declare it:\n{cause.fix}" if cause and cause.fix else f"{move}.",
+        fix=f"{move}. {declare}:\n{cause.fix}" if cause and cause.fix else f"{move}.",
         step=cause.step if cause else calls[0].location.path,
         site=site,
         saving_ms=saving_ms,

@@ -53,7 +53,13 @@ def advise(advice: Advice, graph: GraphRuns, vetoes: Vetoes) -> None:
 def _note_tools(advice: Advice, graph: GraphRuns, vetoes: Vetoes) -> None:
     """An agent's reads can be guessed. A trace holds no arguments, so no replay can say how well."""
     tools = graph.where(lambda span: span.kind == "tool" and span.how == "direct")
-    reading = [tool for tool in tools if tool.node.children and not vetoes.of_call(tool.span)]
+    outlines = [call.outline for call in graph.asked if call.outline]
+    chosen = {name for outline in outlines for name in outline.called or ()}  # and not called by the app's own code
+    reading = [
+        tool
+        for tool in tools
+        if tool.node.children and (tool.span.name in chosen or not outlines) and not vetoes.of_call(tool.span)
+    ]
     most_ms = graph.removed(reading)[0] if graph.asked and not graph.settings.learn else 0.0
     if is_worth(most_ms, median(run.trace.total_ms for run in graph.runs)):
         advice.notes.append(

@@ -20,6 +20,7 @@ from stepwise.trace.decisions import offers
 from stepwise.trace.decisions.learner import WOULD_LEARN
 from stepwise.trace.decisions.scout import HTTP_UNDECLARED, OUT_OF_TIME
 from stepwise.trace.model import Needs
+from stepwise.trace.outline import Outline
 from stepwise.trace.served import Served
 from tests.analysis.traces import Run, observed
 
@@ -196,6 +197,15 @@ def test_a_tool_is_named_only_if_it_neither_wrote_nor_waited_for_approval(method
         run.add("http", f"{method} shop.example.com/query", tool, start, start + 100)
     (repeated,) = (finding for finding in audit([run.trace]) if finding.code == "repeated-read")
     assert ("order_status" in str(advice(run).notes), "read_only" in repeated.fix) == (named, named)
+
+
+@pytest.mark.parametrize(("called", "named"), [(["order_status"], True), ([], False)])
+def test_and_only_if_a_model_asks_for_it(called, named):
+    run = Run()
+    run.add("model", "m", run.step("model", 0, 100), 0, 100, outline=Outline(called=called))
+    tool = run.add("tool", "order_status", run.step("tools", 100, 300), 100, 300)
+    run.add("http", "GET shop.example.com/query", tool, 100, 300)
+    assert ("order_status" in str(advice(run).notes)) == named
 
 
 def test_a_route_is_offered_only_to_an_endpoint_seen_to_serve_the_same_model_faster():

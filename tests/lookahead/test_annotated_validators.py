@@ -1,0 +1,136 @@
+"""Validators that a field's annotation brings. None runs early, and no request leaves without its effect."""
+
+from typing import Annotated, Any, NewType
+
+import pytest
+from annotated_types import Predicate
+from langchain_core.tools import tool
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    PlainValidator,
+    WrapValidator,
+    create_model,
+    field_validator,
+)
+from pydantic_core import core_schema
+from typing_extensions import TypeAliasType, TypedDict
+
+from tests.support.harness import compare
+from tests.support.steps import ask, row, say
+
+
+def mask(text):
+    return text.replace("why", "masked")
+
+
+def shout(text):
+    return text.upper()
+
+
+def refuse(text):
+    if text:
+        raise ValueError("it must not leave")
+    return text
+
+
+Masked = Annotated[str, AfterValidator(mask)]
+
+
+class MaskedText(str):
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source, handler):
+        return core_schema.no_info_after_validator_function(mask, core_schema.str_schema())
+
+
+class Masking:
+    def __get_pydantic_core_schema__(self, source, handler):
+        return core_schema.no_info_after_validator_function(mask, handler(source))
+
+
+class Fields(TypedDict):
+    text: Masked
+
+
+def asks_through(hint, given):
+    form = create_model("Form", value=(hint, ...))
+    return lambda state: {"b": ask(f"b {form(value=given(state['question'])).value}")}
+
+
+EVALUATED = {
+    "after": Masked,
+    "before": Annotated[Any, BeforeValidator(mask)],
+    "in order": Annotated[str, BeforeValidator(shout), BeforeValidator(mask), AfterValidator(mask)],
+}
+NOT_EVALUATED = {
+    "plain": (Annotated[str, PlainValidator(mask)], str),
+    "wrap": (Annotated[str, WrapValidator(lambda text, inner: mask(inner(text)))], str),
+    "optional": (Masked | None, str),
+    "list": (list[Masked], lambda text: [text]),
+    "typed dict": (Fields, lambda text: {"text": text}),
+    "alias": (TypeAliasType("Alias", Masked), str),
+    "new type": (NewType("New", Masked), str),
+    "class": (MaskedText, str),
+    "metadata": (Annotated[str, Masking()], str),
+}
+
+
+@pytest.mark.parametrize("name", EVALUATED)
+def test_a_call_goes_early_with_what_they_make_of_its_text(name):
+    compare("invoke", row(say("a"), asks_through(EVALUATED[name], str)), together="a b")
+
+
+@pytest.mark.parametrize("name", NOT_EVALUATED)
+def test_or_else_it_waits(name):
+    compare("invoke", row(say("a"), asks_through(*NOT_EVALUATED[name])), apart="a b")
+
+
+class Inner(BaseModel):
+    text: str
+
+    @field_validator("text")
+    @classmethod
+    def check(cls, text):
+        return refuse(text)
+
+
+REFUSING = {
+    "after": (Annotated[str, AfterValidator(refuse)], str),
+    "predicate": (Annotated[str, Predicate(lambda text: not text)], str),
+    "inner model": (Inner | None, lambda text: {"text": text}),
+    "inner models": (list[Inner], lambda text: [{"text": text}]),
+}
+
+
+@pytest.mark.parametrize("key", ["question", "a"], ids=["known", "pending"])
+@pytest.mark.parametrize("name", REFUSING)
+def test_one_that_refuses_holds_the_calls_after_it(name, key):
+    hint, given = REFUSING[name]
+    form = create_model("Form", value=(hint, ...))
+    graph = row(say("a"), lambda state: {"b": bool(form(value=given(state[key])))}, say("c"))
+    assert compare("invoke", graph, raises=ValueError, linger="a").traffic.labels() == ["a"]
+
+
+def test_they_apply_to_a_tools_arguments():
+    @tool
+    def send(text: Masked) -> str:
+        """Send it."""
+        return ask(f"b {text}")
+
+    compare("invoke", row(say("a"), lambda state: {"b": send.invoke({"text": state["question"]})}), together="a b")
+
+
+class Form(BaseModel):
+    question: Masked = ""
+    items: list = []
+    kept: list[Inner] | None = None
+    a: Any = None
+    b: Any = None
+
+
+def test_and_to_a_graphs_state():
+    def first(state):
+        return {"a": ask("a go"), "kept": [Inner(text="")]}
+
+    compare("invoke", row(first, lambda state: {"b": ask(f"b {state.question}")}, schema=Form), together="a b")
