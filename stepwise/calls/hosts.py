@@ -108,10 +108,6 @@ _hosts: dict[str | None, Host] = {}
 forks.in_child(_hosts.clear)
 
 
-def has_early_calls(name: str | None) -> bool:
-    return name in _hosts and bool(host(name).early)
-
-
 def host(name: str | None, *, pooled: bool = False) -> Host:
     """The host by name. Work done in this process counts as the host None.
 

@@ -48,8 +48,11 @@ _INSPECTED = ("_generate", "_agenerate", "_run", "_arun")
 class Timer(AbstractContextManager[Any], Protocol):
     """A block that times the call made inside it."""
 
-    def answered(self, result: Any) -> Any:
-        """Note the call's result, and return it."""
+    def is_final(self, result: Any) -> bool:
+        """Note the call's result, and say whether its caller may have it."""
+
+    async def go_on(self, io: BlockingIO, result: Any, send: Callable[[], Any]) -> Any:
+        """What the caller gets in place of a result that is not final."""
 
 
 class Handling:
@@ -310,7 +313,8 @@ def tap_with(
         here = active()
         if here and timer and here.step.only_timed and (timed := timer(here, self, *args, **kwargs)):
             with timed:
-                return timed.answered(original(self, *args, **kwargs))
+                send = functools.partial(original, self, *args, **kwargs)
+                return result if timed.is_final(result := send()) else finish(timed.go_on(SYNC, result, send))
         if here and (not only_if or only_if(here)):
             return finish(policy(SYNC, here, functools.partial(original, self, *args, **kwargs), self, args, kwargs))
         if here or not outside:
@@ -322,7 +326,8 @@ def tap_with(
         here = active()
         if here and timer and here.step.only_timed and (timed := timer(here, self, *args, **kwargs)):
             with timed:
-                return timed.answered(await original(self, *args, **kwargs))
+                send = functools.partial(original, self, *args, **kwargs)
+                return result if timed.is_final(result := await send()) else await timed.go_on(ASYNC, result, send)
         if here and (not only_if or only_if(here)):
             return await policy(ASYNC, here, functools.partial(original, self, *args, **kwargs), self, args, kwargs)
         if here or not outside:

@@ -39,12 +39,10 @@ def describe(kind: Kind, here: CallContext, original: Any, args: tuple[Any, ...]
     owner = args[0]
     name = vars(owner).get("name") or type(owner).__name__
     declared = None if here.ignore_effects else declared_of(here.step.settings, owner)
-    given = {} if here.traces_briefly and not declared else _given(owner, kwargs)
-    if here.step.only_timed and not (declared or here.ignore_effects or here.step.settings.store_content):
-        # No read inside it is merged. A repeat is told by its arguments and its result alone.
-        likeness = id(type(owner)), name, sketch((*args[1:], *given.values()), _unequal)
+    if not declared and here.traces_briefly:  # no read inside it is merged, and no repeat is looked for
         retrieval = Retrieval(next(_UNEQUAL)) if kind == "retrieval" else here.retrieval
-        return Handling(CallSpec(kind, name, likeness=likeness), retrieval=retrieval)
+        return Handling(CallSpec(kind, name), retrieval=retrieval)
+    given = _given(owner, kwargs)
     call = UserCall(owner, args[1:], given, here.scope.tenant)
     if declared == "read_only":
         return Handling(call.read_spec(kind, name))
@@ -56,11 +54,7 @@ def describe(kind: Kind, here: CallContext, original: Any, args: tuple[Any, ...]
 
 def _retrieval(cls: type, fields: Any, args: Any, given: dict[str, Any]) -> Retrieval:
     """The identity of a retriever's call. It goes by the retriever's fields, since a step often makes a new one."""
-    return Retrieval((cls, sketch(fields, id), sketch((tuple(args), given), _unequal)))
-
-
-def _unequal(value: Any) -> int:
-    return next(_UNEQUAL)
+    return Retrieval((cls, sketch(fields, id), sketch((tuple(args), given), lambda _: next(_UNEQUAL))))
 
 
 def _given(owner: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 A run has none where the scout has found nothing in earlier runs, where the governor sheds it, or in `observe` mode
 between samples. Its calls are then only timed, and every step counts as having every effect. The scout joins such a
-run only between two supersteps of the outermost graph, where no step has made a call that it would not know of.
+run only between two supersteps, where no running step can have made a call that it would not know of.
 
 Under `learn` it has further predictors, which hear the same events and share the scout's launcher. See `proposals`.
 """
@@ -14,11 +14,14 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
+from langgraph.constants import START
+from langgraph.pregel import Pregel
+
 from stepwise.calls.context import CallContext
 from stepwise.calls.spec import Effect
 from stepwise.calls.table import Entry
 from stepwise.lookahead import metrics
-from stepwise.lookahead.governor import GOVERNOR, pays
+from stepwise.lookahead.governor import GOVERNOR, SURE_SURGE_RUNS, SURGE_RUNS, pays
 from stepwise.lookahead.launcher import Launcher
 from stepwise.lookahead.proposals import Predictor
 from stepwise.lookahead.record import GraphRecord, record_for
@@ -106,7 +109,8 @@ class Predictors:
     def _wake(self) -> None:
         self._may_wake, affordable, late = False, self._affordable(), self._count_calls() > 0
         may_wait = self.run.lookahead_is_optional and (late or not self.record.planned)
-        self._put_off = affordable and may_wait and GOVERNOR.surging()
+        has_one_step = len(self.run.root.nodes.keys() - {START}) == 1  # so for it, later means never
+        self._put_off = affordable and may_wait and GOVERNOR.surging(SURE_SURGE_RUNS if has_one_step else SURGE_RUNS)
         self.short_of_cpu = not (affordable or self.run.settings.learn) and self._reason is ahead.SHED
         if self._put_off:
             self._reason = ahead.SHED
@@ -114,6 +118,18 @@ class Predictors:
             self._reason, self._woke_late, self.record.last_look = None, late, self.record.runs
             self._scout = _scheduler_for(self.run)(self.run, self.record, self._calls, self.launcher)
             self._hear_the_scout()
+
+    def _join(self, invocation: Invocation) -> None:
+        """Wake the scout at a superstep, if the only steps that are under way are the subgraphs that hold it."""
+        enclosing = []
+        while step := invocation.parent:
+            enclosing.append(step)
+            invocation, node = step.invocation, step.invocation.nodes.get(step.name)
+            if invocation.running > 1 or not (node and isinstance(node.bound, Pregel)):
+                return
+        self._wake()
+        for step in enclosing:
+            step.begin()  # its routers are still to come
 
     def _count_calls(self) -> int:
         return sum([span.kind != "step" for span in self.run.recorder.trace.spans])
@@ -147,8 +163,8 @@ class Predictors:
             self._may_wake, self.short_of_cpu, self._reason = False, True, ahead.SHED
             GOVERNOR.shed += 1
         elif self._put_off or self._may_wake:
-            if invocation.parent is None and (self._put_off or not self.record.rest.covers(invocation.steps.values())):
-                self._wake()
+            if self._put_off or not self.record.rest.covers(invocation.steps.values()):
+                self._join(invocation)
         elif self._scout and self._scout.awake and (self._shed or not self._affordable()):
             self._scout.launcher.halted = True
             if not self.run.table.has_untaken_reads():  # with no predictor, they would count as stale and be sent again

@@ -18,7 +18,7 @@ from stepwise.settings.options import Settings
 
 FEWEST_RUNS_BETWEEN_LOOKS = 20
 LOOKING_SHARE = 0.02  # of a graph's own CPU time, for looking again where calling ahead has not paid
-RESTING_SHARE = 0.005  # and where the scout found nothing at all. A run that takes a new path wakes it in any case
+RESTING_SHARE = 0.005  # and where the scout found nothing at all. See `resting` for what else ends a rest
 OBSERVED_AT_FIRST = 3  # in `observe` mode these runs are all analysed, and later ones are sampled
 OBSERVING_SHARE = 0.1
 REHEARSED_AT_FIRST = 4  # runs that may be rehearsed; after them, one in `RUNS_BETWEEN_REHEARSALS`

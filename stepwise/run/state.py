@@ -61,7 +61,7 @@ class Lookahead(Protocol):
 
     @property
     def absent(self) -> bool:
-        """Whether there is none at all. One may come, but only between two supersteps of the outermost graph."""
+        """Whether there is none at all. One may come, but only between two supersteps."""
 
     @property
     def short_of_cpu(self) -> bool:

@@ -125,10 +125,10 @@ class Recorder:
     def outline(self, span: Span, question: Question, answer: Answer | None) -> None:
         """Give a model call's span its outline, by the time that the run ends."""
         with self._lock:
+            if len(self._prompts) >= MAX_WAITING_PROMPTS:  # first, since this span has not got its content yet
+                _guarded(self._outline_prompts)
             if span.id in self._open:
                 self._prompts.append((span, question, answer))
-            if len(self._prompts) >= MAX_WAITING_PROMPTS:
-                _guarded(self._outline_prompts)
 
     def decide(self, decision: Decision) -> None:
         with self._lock:
@@ -203,10 +203,10 @@ class Recorder:
 
     def _outline_prompts(self) -> None:
         prompts, self._prompts = self._prompts, []
-        key = None if self._settings.store_content or not prompts else digests.text_key(self._settings)
         for span, question, answer in prompts:
             outline = self._outliner.outline(question, answer)
-            span.outline = outline.keyed(key) if key else outline
+            holds_text = self._settings.store_content and span.content is not None  # an inner graph's may not
+            span.outline = outline if holds_text else outline.keyed(digests.text_key(self._settings))
 
     def _host_name(self, host: str, span: Span) -> str:
         if host not in self._hosts:

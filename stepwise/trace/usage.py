@@ -61,7 +61,6 @@ _CONVENTIONS = {
 _MESSAGE, _CONTENT = attrgetter("message"), attrgetter("content")
 _USAGE = methodcaller("get", "usage_metadata")
 _METADATA = attrgetter("generation_info", "message.response_metadata")
-_ABOUT_A_REPLY = frozenset(("token_usage", "model_name", "service_tier"))
 _STANDARD_TIERS = ("default", "standard", "auto", "on_demand")
 
 
@@ -98,8 +97,6 @@ def record_usage(span: Span, reply: Any) -> None:
 
 def from_langchain(generations: Sequence[Any], llm_output: Mapping[str, Any] | None = None) -> Usage:
     """The usage of a chat model's one generation, or of all the chunks of its stream."""
-    if len(generations) == 1 and llm_output and (plain := _plain_reply(generations[0], llm_output)):
-        return plain
     messages = [*map(_MESSAGE, generations)]  # a stream has thousands, so no Python code runs for each
     reports = [*map(from_report, filter(None, map(_USAGE, map(vars, messages))))]
     # Chunks should report increments. A prompt is read once, so one that is counted again marks running totals.
@@ -114,15 +111,6 @@ def from_langchain(generations: Sequence[Any], llm_output: Mapping[str, Any] | N
     # LangChain drops some of what is billed, but passes on the provider's own report of an unstreamed call.
     usage = usage.merged(from_report(_first(metadata, ("token_usage", "usage"))))
     return usage if usage == NO_USAGE else usage.merged(_described(metadata, blocks))
-
-
-def _plain_reply(generation: Any, llm_output: Mapping[str, Any]) -> Usage | None:
-    """A quick way for the usual reply: only text, with the provider's own report, which has no details to bill."""
-    message, report, model = generation.message, llm_output.get("token_usage"), llm_output.get("model_name")
-    if message.response_metadata or not _ABOUT_A_REPLY.isdisjoint(generation.generation_info or ()):
-        return None
-    usage = _without_details(report) if type(report) is dict and type(message.content) is str and model else None
-    return usage and Usage(*usage[:3], answered_as(model, llm_output.get("service_tier")).billing)
 
 
 def from_report(report: Any) -> Usage:

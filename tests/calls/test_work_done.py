@@ -110,17 +110,22 @@ def test_so_does_a_repeated_retrieval():
 
 
 @two_ways
-def test_a_rare_branch_that_gains_wakes_the_scout_each_time(way):
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_rare_branch_that_gains_wakes_the_scout_each_time(way, nested):
     builder = StateGraph(State).add_node("usual", say("a")).add_sequence([("rare", say("b")), ("then", say("c"))])
     builder.add_edge(START, "usual")
     builder.add_conditional_edges("usual", lambda state: "rare" if state["question"] == "why" else END)
+    if nested:  # with a router that makes a call, in the step that holds the subgraph
+        builder = row(builder.compile()).add_conditional_edges(
+            "step1", lambda state: ask(f"d {state.get('c', state['a'])}") and END
+        )
     graph = stepwise.wrap(builder.compile())
     for _ in range(2):
         for _ in range(2):
             asked(graph, "one", way, unhurried=True)
         assert rested(asked(graph, "one", way))
         seen = asked(graph, "why", way, together="b c")
-        assert seen.traffic.meetings[0].met and sorted(seen.traffic.labels()) == ["a", "b", "c"]
+        assert seen.traffic.meetings[0].met and sorted(seen.traffic.labels()) == [*"abc", *"d" * nested]
 
 
 def test_the_scout_never_rests_in_a_run_that_can_wait_for_pools():

@@ -69,7 +69,14 @@ def test_a_run_that_begins_in_a_surge_gets_its_look_ahead_once_that_is_over():
     assert seen.traffic.in_turn(["a", "b"]) and seen.traffic.meetings[0].met
 
 
-def test_but_not_on_a_busy_process_where_it_would_need_the_scout_in_place_of_its_plan():
+def test_a_graph_of_one_step_is_not_put_off_for_a_few_arrivals():
+    for _ in range(5):
+        GOVERNOR.enter(Costs(demand=0.0, plain_cpu_s=20))
+    graph = stepwise.wrap(row(lambda state: {"a": [ask("a go"), ask("b go")]}).compile())
+    assert GOVERNOR.surging() and watch(graph, "invoke", together="a b").traffic.meetings[0].met
+
+
+def test_a_run_that_was_put_off_stays_so_on_a_busy_process_where_it_would_need_the_scout_in_place_of_its_plan():
     def ends_the_surge(state):
         clock.skip(60)
 

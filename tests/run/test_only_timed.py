@@ -1,13 +1,12 @@
 """A run with no predictor takes shorter ways through the taps. Its trace and its restrictions must be the same."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import pytest
 from langchain_core.documents import Document
-from langchain_core.messages import AIMessage
-from langchain_core.outputs import ChatGeneration
 from langchain_core.retrievers import BaseRetriever
 from langchain_openai import ChatOpenAI
 from langchain_openai.chat_models import base
@@ -15,11 +14,10 @@ from langchain_openai.chat_models import base
 import stepwise
 from stepwise.libraries import reply_conversion
 from stepwise.libraries.http import wire
-from stepwise.trace import usage
 from tests.support.harness import two_ways
-from tests.support.server import URL
-from tests.support.steps import CLIENT, ask, chat, row, search_url
-from tests.support.watching import watch
+from tests.support.server import URL, server
+from tests.support.steps import CLIENT, ask, chat, row, say, search_url
+from tests.support.watching import GIVEN, watch
 
 NO_PREDICTOR = dict.fromkeys(["call_ahead", "merge", "early_steps", "early_tools"], False)
 
@@ -88,17 +86,37 @@ def test_every_prompt_of_a_long_run_is_outlined():
     assert [span.outline.chars for span in spans] == list(range(2, 22))
 
 
-@pytest.mark.parametrize("info", [None, {"finish_reason": "stop"}, {"model_name": "other"}])
-@pytest.mark.parametrize("tier", [None, "default", "flex"])
-@pytest.mark.parametrize("details", [None, {"cached_tokens": 0}, {"cached_tokens": 5}])
-def test_the_quick_way_to_read_a_replys_usage_gives_what_the_full_way_does(details, tier, info, monkeypatch):
-    report = {"prompt_tokens": 9, "completion_tokens": 2, "total_tokens": 11, "prompt_tokens_details": details}
-    message = AIMessage("hi", usage_metadata=base._create_usage_metadata(report, tier))
-    reply = [ChatGeneration(message=message, generation_info=info)]
-    output = {"token_usage": report, "model_name": "m", "service_tier": tier}
-    quick = usage.from_langchain(reply, output)
-    monkeypatch.setattr(usage, "_plain_reply", lambda *given: None)
-    assert quick == usage.from_langchain(reply, output)
+def test_an_inner_graph_without_store_content_has_keyed_outlines():
+    outer = stepwise.wrap(row(stepwise.wrap(row(say("a")).compile())).compile(), store_content=True)
+    (span,) = watch(outer, "invoke").spans("model")
+    assert span.content is None and span.outline.key
+
+
+@pytest.mark.parametrize("step", [say("x"), lambda state: {"x": Fetcher().invoke("x go")}], ids=["model", "retriever"])
+def test_a_refusal_is_repeated_if_another_runs_early_call_began_meanwhile(step):
+    quiet = stepwise.wrap(row(step).compile(), **NO_PREDICTOR)
+    eager = stepwise.wrap(row(say("a"), say("b")).compile())
+    traffic = server.expect(failures={"x": [429]}, together="x a b")
+    with ThreadPoolExecutor() as pool:
+        refused = pool.submit(quiet.invoke, GIVEN)
+        with traffic.changed:
+            assert traffic.changed.wait_for(lambda: traffic.log, 10)
+        eager.invoke(GIVEN)
+        refused.result()
+    assert [request.status for request in traffic.log if request.label == "x"] == [429, 200]
+
+
+class Shelf(BaseRetriever):
+    shelf: str
+
+    def _get_relevant_documents(self, query, *, run_manager):
+        return []
+
+
+def test_two_retrievers_of_one_class_are_no_repeat():
+    seen = timed("invoke", lambda state: {"a": [Shelf(shelf=name).invoke("go") for name in "aba"]})
+    first, second, third = seen.spans("retrieval")
+    assert (second.repeats, third.repeats) == (None, first.id)
 
 
 @pytest.fixture

@@ -79,6 +79,10 @@ class HttpLibrary:
         """
         return False
 
+    def wire(self) -> WireRequest:
+        """The request that this was made for. Only a library that uses `only_timed` needs it."""
+        raise NotImplementedError
+
     def length(self, response: Any) -> int | None:
         said = self.header(response, "content-length") or ""
         return int(said) if said.isdecimal() else None

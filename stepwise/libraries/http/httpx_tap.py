@@ -75,6 +75,9 @@ class _Httpx(HttpLibrary):
         send = transport.handle_async_request if self.is_async else transport.handle_request
         return _Httpx(self.library, request, is_async=self.is_async, transport=transport), partial(send, request)
 
+    def wire(self) -> WireRequest:
+        return _wire(self.library, self.pool, self.request, streamed=None)
+
     def has_hooks(self) -> bool:
         sender = _client_frame(self.library, "_send_handling_redirects")
         return bool(sender and sender.f_locals["self"].event_hooks["request"])
@@ -95,6 +98,12 @@ def _client_frame(library: Any, method: str) -> FrameType | None:
             return frame
         frame = frame.f_back
     return None
+
+
+def _is_streamed(library: Any) -> bool:
+    """Whether the code may take the reply in parts. That is not known if a transport has moved to another task."""
+    sender = _client_frame(library, "send")
+    return sender is None or bool(sender.f_locals["stream"])
 
 
 class _ObservedStream:
@@ -154,8 +163,9 @@ def _wire(library: Any, transport: Any, request: Any, *, streamed: bool | None) 
     return WireRequest(library.__name__, request.method, url, headers, setup, body, timeout_s, streamed=streamed)
 
 
-def _timer(library: Any, here: CallContext, transport: Any, request: Any) -> timing.Sending | None:
-    return only_timed.block_for(here, _Httpx(library, request, is_async=False), request.method, str(request.url))
+def _timer(library: Any, here: CallContext, transport: Any, request: Any) -> patching.Timer | None:
+    client = _Httpx(library, request, is_async=isinstance(transport, library.AsyncHTTPTransport), transport=transport)
+    return only_timed.timer_for(here, client, request.method, str(request.url))
 
 
 def _handle(
@@ -163,8 +173,7 @@ def _handle(
 ) -> Coroutine[Any, Any, Any]:
     request = args[0] if args else kwargs["request"]
     client = _Httpx(library, request, is_async=io.is_async, transport=transport)
-    sender = None if here.within else _client_frame(library, "send")
-    sent = _wire(library, transport, request, streamed=sender and bool(sender.f_locals["stream"]))
+    sent = _wire(library, transport, request, streamed=None if here.within else _is_streamed(library))
     if request.method != "POST" or here.owner is HttpLibrary:
         return wire.exchange(io, here, client, sent, send)
     model = here.within.request.name if here.within and here.step.only_timed else None

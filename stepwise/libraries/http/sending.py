@@ -42,8 +42,12 @@ async def attempt(
     here: CallContext | None = None,
     *,
     watched: bool = False,
+    refused: Any = None,
 ) -> Any:
-    """Send a request, and return the library's response. It is `watched` once the run's watcher has seen it."""
+    """Send a request, and return the library's response. It is `watched` once the run's watcher has seen it.
+
+    `refused` is the response to a first try that was sent elsewhere, beside early calls.
+    """
     if (here := here or active()) is None:
         return await io.call(send)
     if (watcher := here.step.run.watcher) and not watched:
@@ -52,7 +56,9 @@ async def attempt(
     table, began = here.step.run.table, clock.monotonic()
     # Where an early call was refused, the real run's own request is the one repeat.
     response = refusal = table.refusals.pop(_identity(wire), None) if table.refusals and not here.early else None
-    if refusal is None:
+    if refused is not None:
+        response, refusal = refused, await _as_refusal(io, here, host, client, wire, refused)
+    elif refusal is None:
         crowded, started = _crowded(here, host), host.early_started
         with (_EarlySending if here.early else Sending)(here, client) as sending:
             response = sending.answered(await io.call(send))
