@@ -17,7 +17,7 @@ def acts(*parameters: Any) -> str | None:
             continue
         if found := next(filter(given.get, _STORED), None):
             return found
-        if given.get("web_search_options") is not None:  # `{}` asks for a search with the default options
+        if isinstance(given.get("web_search_options"), dict):  # even an empty one asks for a search
             return "web_search_options"
         for tool in given.get("tools") if isinstance(given.get("tools"), list | tuple) else ():  # type: ignore[union-attr]
             kind = tool.get("type") or next(iter(tool), None) if isinstance(tool, dict) else "function"

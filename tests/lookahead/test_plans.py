@@ -461,13 +461,13 @@ def test_a_run_that_stops_sooner_sends_no_more(call):
     assert "c" not in check_as_plain(builder, planned(builder), config=config, call=call, linger="a").traffic.labels()
 
 
-@pytest.mark.parametrize(("demand", "early"), [(0.0, True), (0.12, False)])
+@pytest.mark.parametrize(("demand", "early"), [(0.0, True), (0.06, False)])
 def test_in_a_surge_a_plan_is_followed_at_once_unless_the_process_is_busy(passes, monkeypatch, demand, early):
     monkeypatch.setattr("stepwise.lookahead.governor.SURGE_CORES", 2)
     builder = row(say("a", "question"), say("b", "question"))
     graph = planned(builder)
     check_as_plain(builder, graph, together="a b")
-    for _ in range(5):
+    for _ in range(10):
         GOVERNOR.enter(Costs(demand=demand, plain_cpu_s=200))
     passes.clear()
     seen = check_as_plain(builder, graph, **{"together": "a b"} if early else {"linger": "a"})
