@@ -4,7 +4,8 @@ Everything shares one GIL, so CPU that we spend is latency for every other run. 
 share of the process's CPU that the runs now in progress would need if none called ahead. The process has one core, or
 what the system gives it of one. In a queue at that load, a millisecond of extra work adds about 1 / (1 - load)²
 milliseconds of waiting in all. A graph keeps its look-ahead while it saves more than that, so the least useful is shed
-first, and all of it from `SATURATED` on.
+first. It loses it in any case where the runs in progress could no longer end sooner, since calling ahead would raise
+the load to the whole CPU, and from `SATURATED` on.
 
 The load is not the measured CPU use, since calling ahead raises that by finishing runs sooner. And it lags while runs
 arrive faster than they can be served. So such a *surge* sheds all look-ahead from `BUSY` on, and before that a run
@@ -29,6 +30,7 @@ UNHURRIED = 0.7  # below this CPU use, a run's duration is not stretched by wait
 WINDOW_S = 0.2
 TRIAL_RUNS = 8  # with room to spare, a graph keeps its look-ahead this long whatever it saves, so as to learn
 OWN_SHARE = 0.75  # of our CPU, which is spent while the run waits for answers and so does not delay that run
+WHOLE_COST = 2  # of calling ahead on a busy process, over the predictors' own CPU: keys, copies, more connections
 NEGLIGIBLE_S = 0.025  # on an idle process, this much CPU in a run is not worth saving
 YIELD_TO_RUN_S, YIELD_TO_PASS_S = 0.003, 0.025
 BUSY = 0.5  # the load at which no CPU is negligible
@@ -159,7 +161,8 @@ class Governor:
 
 
 def pays(costs: Costs, load: float) -> bool:
-    if load >= SATURATED:
+    growth = 1 + WHOLE_COST * costs.spent_s / costs.plain_cpu_s if costs.plain_cpu_s else 1.0
+    if load >= SATURATED or (load >= BUSY and load * growth >= 1):
         return False
     negligible_s, payoff = NEGLIGIBLE_S * max(0.0, 1 - load / BUSY), 1 / (1 - load) ** 2 - OWN_SHARE
     return costs.saved_s is None or (costs.spent_s - negligible_s) * payoff <= costs.saved_s

@@ -145,6 +145,12 @@ def test_the_least_useful_graph_is_shed_first():
     assert verdicts == [(True, True), (True, False), (False, False)]
 
 
+def test_look_ahead_is_shed_where_it_would_fill_the_cpu_though_it_saves_much():
+    cheap, dear = (Costs(plain_cpu_s=0.05, spent_s=spent_s, saved_s=2.0) for spent_s in (0.002, 0.015))
+    verdicts = [(pays(cheap, load), pays(dear, load)) for load in (0.55, 0.7)]
+    assert verdicts == [(True, True), (True, False)]
+
+
 def test_a_run_loses_its_look_ahead_when_the_process_fills_up_meanwhile():
     def crowd(state):
         seats.extend(GOVERNOR.enter(Costs(demand=0.1)) for _ in range(10))
