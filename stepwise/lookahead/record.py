@@ -71,7 +71,7 @@ class GraphRecord:
     def sample_is_due(self) -> bool:
         if self.runs <= OBSERVED_AT_FIRST or 0 < self.costs.spent_s <= CHEAP_TO_OBSERVE_S:
             return True
-        return self.runs - self.last_look >= (self._runs_to_pay(OBSERVING_SHARE) or FEWEST_RUNS_BETWEEN_LOOKS)
+        return self.runs - self.last_look >= max(FEWEST_RUNS_BETWEEN_LOOKS, self._runs_to_pay(OBSERVING_SHARE))
 
     def _runs_to_pay(self, share: float) -> float:
         return self.costs.spent_s / (share * self.costs.plain_cpu_s) if self.costs.plain_cpu_s else 0.0

@@ -206,9 +206,11 @@ def test_the_steps_after_all_that_gains_are_no_longer_evaluated_until_one_does_m
     assert watch(graph, "invoke", GIVEN | {"items": [1, 2, 3]}, together="c2 c3").traffic.meetings[0].met
 
 
-def test_observe_analyses_a_sample(monkeypatch):
+@pytest.mark.parametrize(("fewest", "to_pay"), [(1, 3), (3, 1)])
+def test_observe_analyses_a_sample(monkeypatch, fewest, to_pay):
+    monkeypatch.setattr(record, "FEWEST_RUNS_BETWEEN_LOOKS", fewest)
     monkeypatch.setattr(record, "CHEAP_TO_OBSERVE_S", 0)
-    monkeypatch.setattr(record.GraphRecord, "_runs_to_pay", lambda self, share: 3)
+    monkeypatch.setattr(record.GraphRecord, "_runs_to_pay", lambda self, share: to_pay)
     graph = stepwise.wrap(TWO.compile(), mode="observe")
     runs = [watch(graph, "invoke", unhurried=True) for _ in range(7)]
     assert [bool(seen.traces[0].scout_ms) for seen in runs] == [True, True, True, False, False, True, False]
