@@ -91,7 +91,9 @@ class Governor:
             self._peak = most, now if self.runs == most else at
             return seat
 
-    def leave(self, seat: Seat, *, spent_s: float, saved_s: float, predicted: bool, finished: bool) -> None:
+    def leave(
+        self, seat: Seat, *, spent_s: float, saved_s: float, predicted: bool, finished: bool, planned: bool = False
+    ) -> None:
         """Learn from a run that has ended. `predicted` says that it had its look-ahead to the end."""
         with self._lock:
             took_s, costs = self._advance() - seat.began, seat.costs
@@ -100,8 +102,8 @@ class Governor:
             if predicted:
                 costs.samples += 1  # the first paid for imports and for parsing source, which no later run will
                 span = min(costs.span, costs.samples)
-                # A full garbage collection may have fallen into our time, and one such run must not shed the next.
-                usual_s = min(spent_s, 2 * costs.spent_s + NEGLIGIBLE_S) if costs.spent_s else spent_s
+                # A plan costs much the same each time, unless a full garbage collection falls into it.
+                usual_s = min(spent_s, 2 * costs.spent_s + NEGLIGIBLE_S) if planned and costs.spent_s else spent_s
                 costs.spent_s = _average(costs.spent_s or None, usual_s, span) if costs.samples > 1 else 0.0
                 costs.saved_s = _average(costs.saved_s, saved_s, span)
             if finished and took_s > 0:

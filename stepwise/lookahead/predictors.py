@@ -238,7 +238,10 @@ class Predictors:
         for other in others:
             spent_s, saved_s = spent_s + other.spent_s, saved_s + other.saved_s
         predicted = finished and bool(scout or others) and not self._shed
-        GOVERNOR.leave(self._seat, spent_s=spent_s, saved_s=saved_s, predicted=predicted, finished=finished)
+        planned = scout is not None and scout.planner.follower is not None
+        GOVERNOR.leave(
+            self._seat, spent_s=spent_s, saved_s=saved_s, predicted=predicted, finished=finished, planned=planned
+        )
         spans = self.run.recorder.trace.spans
         if scout and whole:
             self.record.note(self._most_calls)

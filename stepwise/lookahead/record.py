@@ -69,7 +69,8 @@ class GraphRecord:
         return due
 
     def sample_is_due(self) -> bool:
-        if self.runs <= OBSERVED_AT_FIRST or 0 < self.costs.spent_s <= CHEAP_TO_OBSERVE_S:
+        measured = self.costs.samples > OBSERVED_AT_FIRST  # the first runs share work that is not charged to them
+        if self.runs <= OBSERVED_AT_FIRST or (measured and 0 < self.costs.spent_s <= CHEAP_TO_OBSERVE_S):
             return True
         return self.runs - self.last_look >= max(FEWEST_RUNS_BETWEEN_LOOKS, self._runs_to_pay(OBSERVING_SHARE))
 

@@ -134,7 +134,7 @@ def test_a_few_runs_that_come_together_by_chance_are_not_shed_but_a_burst_is():
 def test_one_costly_run_counts_for_little_and_many_count_in_full():
     costs, seen = Costs(spent_s=0.03, saved_s=2.0, samples=99), []
     for _ in range(20):
-        GOVERNOR.leave(GOVERNOR.enter(costs), spent_s=1.0, saved_s=2.0, predicted=True, finished=True)
+        GOVERNOR.leave(GOVERNOR.enter(costs), spent_s=1.0, saved_s=2.0, predicted=True, finished=True, planned=True)
         seen.append(costs.spent_s)
     assert seen[0] < 0.06 and seen[-1] == pytest.approx(1, rel=0.01)
 
@@ -215,6 +215,13 @@ def test_observe_analyses_a_sample(monkeypatch, fewest, to_pay):
     runs = [watch(graph, "invoke", unhurried=True) for _ in range(7)]
     assert [bool(seen.traces[0].scout_ms) for seen in runs] == [True, True, True, False, False, True, False]
     assert all(len(seen.spans("model")) == 2 for seen in runs)
+
+
+@pytest.mark.parametrize(("samples", "due"), [(3, False), (4, True)])
+def test_and_every_run_only_once_that_is_known_to_be_cheap(samples, due):
+    observed = record.GraphRecord()
+    observed.runs, observed.last_look, observed.costs = 9, 8, Costs(spent_s=0.001, plain_cpu_s=0.1, samples=samples)
+    assert observed.sample_is_due() == due
 
 
 def test_no_run_and_no_early_call_has_a_thread_of_its_own(monkeypatch):
