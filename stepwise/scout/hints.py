@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator
 
-from stepwise.scout.kinds import has_own_schema, hints_of, inner_hints, is_hand_written, validators_of
+from stepwise.scout.kinds import has_own_schema, hints_of, inner_hints, may_run_own_code, validators_of
 
 
 def runs_own_code(hint: Any) -> bool:
@@ -69,4 +69,4 @@ def _validates(part: Any) -> bool:
     # A callable is a reducer of LangGraph's, which pydantic ignores.
     if callable(part) or "Serializer" in cls.__name__:
         return False
-    return is_hand_written(getattr(part, "func", None) or getattr(part, "discriminator", None))
+    return may_run_own_code(part)

@@ -159,7 +159,7 @@ def builds_plainly(cls: type) -> bool:
 
     def check(hint: Any) -> bool:
         if not isinstance(hint, type) or typing.get_origin(hint):
-            if is_hand_written(getattr(hint, "func", None) or getattr(hint, "discriminator", None)):
+            if may_run_own_code(hint):
                 return False
             if id(hint) in seen:  # an alias may name itself
                 return True
@@ -173,13 +173,22 @@ def builds_plainly(cls: type) -> bool:
     return check(cls)
 
 
+def may_run_own_code(hint: Any) -> bool:
+    """Whether one part of a hint holds a function of the app's, or is a quoted name that could stand for one."""
+    function = getattr(hint, "func", None) or getattr(hint, "discriminator", None)
+    return type(hint) is typing.ForwardRef or is_hand_written(function)
+
+
 def inner_hints(hint: Any) -> list[Any]:
     """What a generic type, an alias, a `NewType` or a `Field` is made of."""
     parts, kind = list(typing.get_args(hint)), type(hint).__name__
     if type(origin := typing.get_origin(hint)).__name__ == "TypeAliasType":
         return [origin, *parts]
-    if kind in ("TypeAliasType", "NewType"):
-        return [hint.__value__ if kind == "TypeAliasType" else hint.__supertype__]
+    if kind == "TypeAliasType":
+        holder = type("Holder", (), {"__annotations__": {"value": hint.__value__}, "__module__": hint.__module__})
+        return [*_unquoted(holder, hint).values()]
+    if kind == "NewType":
+        return [hint.__supertype__]
     return [*hint.metadata, hint.discriminator] if kind == "FieldInfo" else parts
 
 
@@ -214,7 +223,21 @@ def validators_of(cls: type[BaseModel]) -> list[Any]:
 def hints_of(cls: type) -> dict[str, Any]:
     if issubclass(cls, BaseModel):
         return {name: field.annotation for name, field in cls.model_fields.items()}
-    return {name: hint for base in reversed(cls.__mro__) for name, hint in getattr(base, "__annotations__", {}).items()}
+    return _annotations_of(cls)
+
+
+@by_class
+def _annotations_of(cls: type) -> dict[str, Any]:
+    return _unquoted(cls, cls)
+
+
+def _unquoted(cls: type, itself: Any) -> dict[str, Any]:
+    """A class's annotations, with what each quoted name stands for. If one is not found, a `ForwardRef` is added."""
+    try:
+        return typing.get_type_hints(cls, localns={itself.__name__: itself}, include_extras=True)
+    except Exception:
+        bases = (getattr(base, "__annotations__", {}) for base in reversed(cls.__mro__))
+        return {name: hint for hints in bases for name, hint in hints.items()} | {"": typing.ForwardRef("missing")}
 
 
 def unknown_of(hint: Any, needs: Needs = NOTHING) -> Unknown:

@@ -148,6 +148,7 @@ def coerce(r: Evaluator, cls: Any, name: str, value: Any) -> Any:
     before, after, nested = _annotated_validators(cls, name)
     for hook in before:
         value = _validate(r, cls, hook, value)
+    _check_length(r, cls.model_fields[name], value)
     if nested and not _is_built(r, value, cls.model_fields[name].annotation):
         if not (needs := r.needs(value)):
             raise NotUnderstood(f"the validators inside {cls.__name__}.{name}")
@@ -160,6 +161,15 @@ def coerce(r: Evaluator, cls: Any, name: str, value: Any) -> Any:
     for hook in after:
         value = _validate(r, cls, hook, value)
     return value
+
+
+def _check_length(r: Evaluator, field: Any, value: Any) -> None:
+    """pydantic would check this, but it is not given a container of models or of values that are partly unknown."""
+    content = r.heap.read(value) if field.metadata and type(value) in CONTAINERS else value
+    for limit in field.metadata if type(content) in (list, tuple, dict) else ():
+        least, most = getattr(limit, "min_length", None), getattr(limit, "max_length", None)
+        if len(content) < (least or 0) or (most is not None and len(content) > most):
+            raise _invalid()
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """Validators that a field's annotation brings. None runs early, and no request leaves without its effect."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, NewType
 
 import pytest
@@ -9,6 +10,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    Field,
     PlainValidator,
     WrapValidator,
     create_model,
@@ -53,6 +55,25 @@ class Fields(TypedDict):
     text: Masked
 
 
+class Postponed(TypedDict):
+    """As under `from __future__ import annotations`."""
+
+    text: "Masked"
+
+
+class PostponedInside(TypedDict):
+    texts: list["Masked"]
+
+
+@dataclass
+class PostponedRecord:
+    text: "Masked"
+
+
+class PostponedPlain(TypedDict):
+    text: "str"
+
+
 def asks_through(hint, given):
     form = create_model("Form", value=(hint, ...))
     return lambda state: {"b": ask(f"b {form(value=given(state['question'])).value}")}
@@ -69,6 +90,9 @@ NOT_EVALUATED = {
     "optional": (Masked | None, str),
     "list": (list[Masked], lambda text: [text]),
     "typed dict": (Fields, lambda text: {"text": text}),
+    "quoted": (Postponed, lambda text: {"text": text}),
+    "quoted inside": (PostponedInside, lambda text: {"texts": [text]}),
+    "quoted in a dataclass": (PostponedRecord, lambda text: {"text": text}),
     "alias": (TypeAliasType("Alias", Masked), str),
     "new type": (NewType("New", Masked), str),
     "class": (MaskedText, str),
@@ -84,6 +108,10 @@ def test_a_call_goes_early_with_what_they_make_of_its_text(name):
 @pytest.mark.parametrize("name", NOT_EVALUATED)
 def test_or_else_it_waits(name):
     compare("invoke", row(say("a"), asks_through(*NOT_EVALUATED[name])), apart="a b")
+
+
+def test_a_quoted_type_with_no_validator_is_no_obstacle():
+    compare("invoke", row(say("a"), asks_through(PostponedPlain, lambda text: {"text": text})), together="a b")
 
 
 class Inner(BaseModel):
@@ -109,6 +137,18 @@ def test_one_that_refuses_holds_the_calls_after_it(name, key):
     hint, given = REFUSING[name]
     form = create_model("Form", value=(hint, ...))
     graph = row(say("a"), lambda state: {"b": bool(form(value=given(state[key])))}, say("c"))
+    assert compare("invoke", graph, raises=ValueError, linger="a").traffic.labels() == ["a"]
+
+
+class Note(BaseModel):
+    text: str
+
+
+@pytest.mark.parametrize("model", [Inner, Note])
+@pytest.mark.parametrize("limit", [{"min_length": 2}, {"max_length": 0}])
+def test_a_limit_that_a_list_of_models_breaks_holds_the_calls_after_it(model, limit):
+    form = create_model("Form", value=(list[model], Field(**limit)))
+    graph = row(say("a"), lambda state: {"b": bool(form(value=[model(text="")]))}, say("c"))
     assert compare("invoke", graph, raises=ValueError, linger="a").traffic.labels() == ["a"]
 
 
