@@ -88,6 +88,8 @@ class Execution:
         if error is not None:
             entry.work.status, entry.work.error = spans.outcome(error)
         entry.value, entry.error = value, error
+        if entry.early and request.invalidated_by and not (entry.takers or entry.cancelled or self.io.is_async):
+            self.run.table.send_order.wait(entry, entry.superstep)
         try:
             if error is None:
                 spans.measure(self.here, request, entry.work, value)
@@ -101,6 +103,7 @@ class Execution:
             if entry.usable or not entry.early:
                 await self._notify_predictors()
         finally:
+            self.run.table.send_order.give_way(entry)
             entry.release()
 
     def _record_end(self, error: BaseException | None) -> None:
@@ -137,6 +140,7 @@ class Execution:
     async def _notify_predictors(self) -> None:
         """Predictors see an answer before the real step does, so that they evaluate it before it changes anything."""
         if pause := self.run.answered(self.entry):
+            self.run.table.send_order.give_way(self.entry)
             await self.io.pause(pause)
 
 
@@ -166,6 +170,8 @@ def start_early(here: CallContext, entry: Entry, send: Callable[[], Any], variab
 
     async def make() -> None:
         try:
+            if entry.request.sent_in_order:
+                here.step.run.table.send_order.wait(entry, entry.superstep)
             if entry.cancelled:
                 await execution.end(None, Abandon())
             elif entry.request.streamed:

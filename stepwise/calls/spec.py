@@ -173,6 +173,11 @@ class CallSpec:
     step_patterns: frozenset[str] = frozenset()  # its scope's. They choose its route, so an answer must have the same
     declined: Message | None = None  # why a predictor found it unfit to go early
 
+    @property
+    def sent_in_order(self) -> bool:
+        """Whether its run's `SendOrder` applies to sending it."""
+        return self.kind == "model" and not (self.is_async or self.pooled)
+
     def made_in(self, scope: Scope) -> None:
         """Note which routes by step apply to the call, if it may ask a model."""
         if self.kind == "model" or self.transparent:

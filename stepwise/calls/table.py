@@ -16,6 +16,7 @@ from typing import Any
 
 from stepwise.calls import writes
 from stepwise.calls.destinations import Destination
+from stepwise.calls.send_order import SendOrder
 from stepwise.calls.spec import CallSpec, Effect
 from stepwise.runtime import forks
 from stepwise.runtime.streams import StreamBuffer
@@ -33,6 +34,7 @@ class Entry:
     guessed = False
     step = ""
     site: str | None = None
+    superstep = 0  # as its predictor counts them
 
     # Its takers. The table's lock guards the first three
     takers = 0
@@ -132,6 +134,7 @@ class CallTable:
         self.used: set[Destination] = set()  # where the real run has sent requests
         self.refusals: dict[Hashable, Any] = {}  # of early requests, until the real run repeats them
         self.repeated: set[Hashable] = set()  # the calls that have had their one repeat
+        self.send_order = SendOrder()
         self.forks = forks.count  # when it was made
         self.closed = False
         self.ended = False  # it is closed, and the steps that were still running have ended too

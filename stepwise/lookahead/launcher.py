@@ -180,6 +180,7 @@ class Launcher:
                 return True
             entry = call.entry = table.add(request, self.run.recorder.now(), early=True)
             entry.guessed, entry.step, entry.site = guessed, call.step, call.site and str(call.site)
+            entry.superstep = call.superstep
         if budget:
             budget.sent(call, entry)
         variables = call.variables.copy()

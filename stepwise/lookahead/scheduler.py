@@ -159,7 +159,7 @@ class Scheduler(PassRunner):
             return None
         if not expected:
             self.planner.surprised(step)
-        elif self.planner.advance():
+        elif self.planner.advance_after(call):
             return None
         if not expected or following or self._pauses.teaches(step):
             step.take_checkpoint(call, context)

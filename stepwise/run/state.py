@@ -375,5 +375,7 @@ class Step:
                 owner.calls.append(call)
                 self.run.steps += [owner] * (len(owner.calls) == 1)
             self.lookahead.took(call)
+        if call.own and request.key and request.sent_in_order:
+            table.send_order.go_first(call.entry)
         call.pause = self.lookahead.call_began(call, context)
         return call

@@ -19,7 +19,7 @@ class Purpose(StrEnum):
     CALLS = "Seeing calls"
     SUBCLASSES = "Tapping new subclasses"
     CONTEXT = "Carrying a run into threads, tasks and queues"
-    SPEED = "Sparing a thread"
+    SPEED = "Saving time"
     DECLARED = "Seeing declared functions"
     QUIET = "Keeping the scout quiet"
     COMMANDS = "Commands"

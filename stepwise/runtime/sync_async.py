@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from types import CoroutineType
 from typing import Any, NamedTuple, TypeVar
@@ -41,6 +42,15 @@ class BlockingIO:
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(max(0.0, seconds))
+
+    def later(self, seconds: float, work: Callable[[], object]) -> None:
+        """Do some work after a delay, beside the caller and in no run's context. It may raise `NoThread`."""
+
+        def delayed() -> None:
+            time.sleep(seconds)
+            work()
+
+        CALLS.submit(delayed)
 
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
@@ -82,6 +92,9 @@ class AsyncIO(BlockingIO):
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
+
+    def later(self, seconds: float, work: Callable[[], object]) -> None:
+        asyncio.get_running_loop().call_later(seconds, work, context=Context())
 
     def call(self, function: Callable[..., Any], *args: Any) -> Coroutine[Any, Any, Any]:
         """A function's own coroutine is handed on, since a frame around it would be resumed at each of its waits."""

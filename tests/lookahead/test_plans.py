@@ -91,6 +91,29 @@ def test_twelve_steps_overlap_with_no_pass(way, passes):
     assert needed[:2] == [["http"]] * 2 and all("http" in kinds for kinds in needed)
 
 
+def awaiting(key):
+    async def step(state):
+        return {key: await aask(f"{key} {state['question']}")}
+
+    return step
+
+
+@pytest.mark.parametrize(("way", "step"), [("invoke", say), ("ainvoke", awaiting)])
+def test_the_real_runs_call_has_a_head_start_on_a_wide_plan(way, step, passes, monkeypatch):
+    labels = "abcdef"
+    builder = row(*map(step, labels))
+    graph, fill_in, filled = planned(builder, way), Follower._fill_in, []
+
+    def noting(follower, call):
+        filled.append(bool(follower.table.in_flight))
+        fill_in(follower, call)
+
+    monkeypatch.setattr(Follower, "_fill_in", noting)
+    passes.clear()
+    check_as_plain(builder, graph, way, together=" ".join(labels))
+    assert filled == [False, *[True] * 5] and not passes
+
+
 def test_an_answer_that_is_copied_but_has_not_ended_is_left_for_later(monkeypatch):
     builder = row(say("a"), say("b"), say("c", "a"))
     graph, record_end, filled = planned(builder), Execution._record_end, threading.Event()

@@ -51,6 +51,7 @@ class HttpxRequestContext(RequestContext):
 
     async def wait(self, future: Future[T]) -> T:
         early = self._here.early
+        self._here.step.run.table.send_order.give_way(self.entry)
         if not (early and self.blocking):
             return await super().wait(future)
         early.abort = future.cancel  # type: ignore[assignment]

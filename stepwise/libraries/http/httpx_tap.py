@@ -16,7 +16,9 @@ from stepwise.libraries import clients, mocks, patching
 from stepwise.libraries.http import only_timed, replies, sending, timing, wire
 from stepwise.libraries.http.client import HttpLibrary, Reply, WireRequest, headers_for, seconds
 from stepwise.libraries.http.gateway_bridge import HttpxRequestContext
+from stepwise.runtime.patches import Purpose
 from stepwise.runtime.sync_async import BlockingIO
+from stepwise.runtime.urls import is_loopback
 from stepwise.scout import rules
 from stepwise.scout.evaluator import Evaluator
 from stepwise.scout.values import Awaitable, NotUnderstood, Pending, Unknown
@@ -165,7 +167,7 @@ def _wire(library: Any, transport: Any, request: Any, *, streamed: bool | None) 
 
 def _timer(library: Any, here: CallContext, transport: Any, request: Any) -> patching.Timer | None:
     client = _Httpx(library, request, is_async=isinstance(transport, library.AsyncHTTPTransport), transport=transport)
-    return only_timed.timer_for(here, client, request.method, str(request.url))
+    return only_timed.timed_request(here, client, request.method, str(request.url))
 
 
 def _handle(
@@ -219,6 +221,19 @@ def _use_connection(
     return io.call(send)
 
 
+def _give_way(
+    io: BlockingIO, here: CallContext, send: Callable[[], Any], connection: Any, args: Any, kwargs: Any
+) -> Coroutine[Any, Any, Any]:
+    """The call is about to wait for the network, so the run's next call may be sent."""
+    here.step.run.table.send_order.give_way(here.within)
+    return io.call(send)
+
+
+def _is_remote(here: CallContext) -> bool:
+    """Whether the call has to wait for a new connection. One on loopback is made at once."""
+    return here.within is not None and not is_loopback(here.within.request.host)
+
+
 def _note_connections(cls: Any) -> None:
     original = cls.__init__
 
@@ -250,11 +265,14 @@ def install(name: str) -> None:
         transport = getattr(library, f"{prefix}HTTPTransport")
         connection = getattr(core, f"{prefix}HTTP11Connection")
         patching.tap_with(transport, method, partial(_handle, library), _written, timer=partial(_timer, library))
-        mocks.watch(connection, method)
         mocks.watch(getattr(library, f"{prefix}Client"), "send")
         _note_connections(connection)
         _note_tls(transport)
+    mocks.watch(core.AsyncHTTP11Connection, "handle_async_request")
     patching.tap_with(core.HTTP11Connection, "handle_request", _use_connection, only_if=attrgetter("early"))
+    give_way = partial(patching.tap_with, policy=_give_way, purpose=Purpose.SPEED)
+    give_way(core.HTTPConnection, "_connect", only_if=_is_remote)
+    give_way(core.HTTP11Connection, "_receive_response_headers", only_if=attrgetter("within"))
 
 
 def _request(name: str, r: Evaluator, client: Any, method: Any, url: Any, *, once: bool = False, **options: Any) -> Any:

@@ -21,7 +21,7 @@ from stepwise.runtime.urls import host_of
 from stepwise.trace.literals import request_name
 
 
-def timer_for(here: CallContext, client: HttpLibrary, method: str, url: str) -> _TimedRequest | None:
+def timed_request(here: CallContext, client: HttpLibrary, method: str, url: str) -> _TimedRequest | None:
     """The block in which to send a request of an `only_timed` step, or None if it needs more."""
     step, scope, call = here.step, here.step.scope_now(), here.within and here.within.request
     name = (call and call.host) or host_of(url)
@@ -53,7 +53,8 @@ class _TimedRequest(Sending):
         return True
 
     async def go_on(self, io: BlockingIO, response: Any, send: Callable[[], Any]) -> Any:
-        return await attempt(io, self._client, self._client.wire(), send, self._here, refused=response)
+        here, self._here = self._here, self._here._replace(meter=None)  # `attempt` counts its own failures
+        return await attempt(io, self._client, self._client.wire(), send, here, refused=response)
 
 
 class _ModelRequest(_TimedRequest):

@@ -75,16 +75,19 @@ class Follower:
         return twin
 
     def advance(self, *, launch: bool = True) -> None:
+        """Fill in and start the calls that are ready. Without `launch`, only fill in those of the running steps."""
         self._check_answers()
         self._take_answers()
         while self._known != len(self.values.known):
             self._known = len(self.values.known)
             try:
-                self._fill()
+                self._fill(begun_only=self.launcher.halted or not launch)
             except Raised as raised:
                 raise Departure from raised
             self._take_answers()  # the scout may have started one of those calls
-        if launch and not self.launcher.halted and None in map(_ENTRY, self._pending):
+        if not launch:
+            self._known = -1
+        elif not self.launcher.halted and None in map(_ENTRY, self._pending):
             self._note_who_waits()
             self.launcher.launch(self.prediction, lambda: not (self.left or self.values.tracker.stopped))
             self._take_answers()  # one may share an answer that is there already
@@ -117,15 +120,18 @@ class Follower:
                 self._answers[call], call.answer, self.values.known[call.uid] = entry, entry.view, entry.view[0]
                 del self._pending[call]
 
-    def _fill(self) -> None:
+    def ready(self) -> list[PlannedCall]:
+        """The calls that have all they need, and are not filled in yet."""
+        known = self.values.known.keys()
+        return [one for one in self._unfilled.values() if known >= one.needs]
+
+    def _fill(self, *, begun_only: bool) -> None:
+        """Once the launcher has halted, the plan only serves to keep fresh the reads that have been started."""
         values, checks = self.values, self.plan.checks
         while self._checks_passed < len(checks) and values.has(checks[self._checks_passed].needs):
             values.of(checks[self._checks_passed].formula)
             self._checks_passed += 1
-        known = values.known.keys()
-        ready = [one for one in self._unfilled.values() if known >= one.needs]
-        if self.launcher.halted:  # the plan only serves to keep fresh the reads that have been started
-            ready = [one for one in ready if one.call.uid[0] in self._begun]
+        ready = [one for one in self.ready() if not begun_only or one.call.uid[0] in self._begun]
         if ready:
             began = GOVERNOR.core_share.mark()
             for planned in ready:
