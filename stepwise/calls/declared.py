@@ -78,7 +78,7 @@ def declaration(settings: Settings | None, thing: Any, *names: str) -> Declarati
         return found
     if settings is None or not (settings.read_only or settings.harmless):
         return None
-    named = thing if inspect.isroutine(thing) or isinstance(thing, type) else type(thing)
+    named = thing if isinstance(thing, types.FunctionType | type) or inspect.isroutine(thing) else type(thing)
     qualified, module = getattr(named, "__qualname__", ""), getattr(named, "__module__", "builtins")
     return _by_name(settings.read_only, settings.harmless, (*names, qualified, f"{module}.{qualified}"))
 

@@ -138,6 +138,10 @@ def _tuple(f: Frame, node: ast.Tuple) -> Any:
 
 def _dict(f: Frame, node: ast.Dict) -> Any:
     r = f.evaluator
+    if all(type(key) is ast.Constant and type(key.value) is str for key in node.keys):
+        return r.heap.new(
+            {value_of(f, key): value_of(f, value) for key, value in zip(node.keys, node.values, strict=True)}
+        )
     made = r.heap.new({})
     for key, value in zip(node.keys, node.values, strict=True):
         if key is None:

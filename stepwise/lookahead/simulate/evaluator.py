@@ -174,6 +174,8 @@ class RunEvaluator(Evaluator):
             self.pacing.computing_since = GOVERNOR.core_share.mark()
             if self.tracker.waiting:
                 raise Overtaken
+        elif self.table.in_flight:  # an answer that gets in now saves evaluating the step again for it
+            time.sleep(0)
 
     def consider_leaving(self) -> None:
         """Leave a step whose later calls all wait for pending answers, if it is long or a guessing pass will go on.
