@@ -1,4 +1,4 @@
-"""All that a plugin may import. `docs/plugins.md` describes it, and it keeps working in later releases."""
+"""All that a plugin may import. `docs/writing-plugins.md` describes it, and it keeps working in later releases."""
 
 from __future__ import annotations
 

@@ -110,6 +110,5 @@ class traced:
         current.reset(self._tokens[1])
         if error is None and self._request.adapter is not NO_ADAPTER:
             measure(here, self._request, self._span, value)
-        if self._tokens[0] is not None:
-            here.step.run.recorder.leave(self._tokens[0])
+        here.step.run.recorder.leave(self._tokens[0])
         end(here, self._request, self._span, value, error)

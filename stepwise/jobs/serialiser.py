@@ -2,7 +2,8 @@
 
 If the graph's checkpointer has a serialiser of its own, such as one that encrypts, all of them pass through it.
 Otherwise they are JSON where that is enough, and else LangGraph's msgpack. Either way they are `tagging.tag`ged first,
-so that they come back as they were.
+so that they come back as they were. Of what that leaves to LangGraph, an exception comes back as its `repr`, and a
+subclass of `str`, `list` or `dict` as the plain type.
 """
 
 from __future__ import annotations

@@ -39,7 +39,8 @@ def tap(owner: type | types.ModuleType, name: str, describe: Describe) -> None:
     """Tap a class's method or a module's function, sync or async.
 
     `describe` gets the arguments by name, with `...` for any that the scout does not know yet. It gives a `Call`, or
-    None to leave the call alone. It runs often and on any thread, so it must be quick and change nothing.
+    None to leave the call alone. It runs often and on any thread, so it must be quick and change nothing. The scout
+    calls it with the context variables that the step will have.
     """
     original = inspect.getattr_static(owner, name)
     if type(original) is not types.FunctionType:

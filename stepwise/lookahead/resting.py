@@ -18,7 +18,7 @@ from stepwise.trace.model import Span
 FRUITLESS_RUNS = 2
 FRUITLESS_RUNS_WHILE_LEARNING = 8
 MOST_PATIENCE = 32
-MAX_STEPS = 2048
+MAX_SEEN_STEPS = 2048
 
 Work = dict[str, tuple[int, int]]  # by step's name, the most calls and the most repeated reads in one execution of it
 
@@ -41,7 +41,7 @@ class Rest:
         """Note a run that the scout was in."""
         self.fruitless = 0 if fruitful else self.fruitless + 1
         if not fruitful:
-            self._seen = _work_in(spans, dict(self._seen) if len(self._seen) < MAX_STEPS else {})
+            self._seen = _work_in(spans, dict(self._seen) if len(self._seen) < MAX_SEEN_STEPS else {})
 
     def went_by(self, spans: list[Span]) -> None:
         """Note a run that the scout rested in."""

@@ -1,7 +1,8 @@
 """The scout: a partial evaluator that predicts calls from source code. It knows Python, and no LangChain.
 
 It really executes only what it knows to be pure. An answer that has not arrived is `Unknown`, and so is all that is
-computed from it. What it does not understand is an obstacle, with a recorded reason.
+computed from it. What it does not understand is an obstacle, with a recorded reason. So is Python's default
+recursion limit, which it reaches at about 20 nested calls if each is inside several blocks.
 
     evaluator, branching, state    the `Evaluator` (`r` everywhere), how it forks and joins, and its records
     values, heap, concrete         stand-ins, the overlay over the app's objects, and conversion to real values

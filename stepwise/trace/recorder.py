@@ -67,7 +67,6 @@ class Recorder:
         self._count = 0
         self._open: dict[int, Span] = {}  # by id, until they are closed
         self._clean: dict[int, object] = {}  # by span id, the content that is known to be scrubbed
-        self._names: dict[str, str] = {}  # of calls, each with its credentials masked
         self._hosts: dict[str, str] = {}  # each one's name in the trace
         self._prompts: list[tuple[Span, Question, Answer | None]] = []  # those that are yet to be outlined
         self._outliner = Outliner()
@@ -90,7 +89,7 @@ class Recorder:
         """A new span. Past the cap, or after `finish`, it is still usable but goes nowhere."""
         now = (time.perf_counter() - self._zero) * 1000
         if kind != "step":
-            name = self._names.get(name) or self._names.setdefault(name, _guarded(self._label, name) or kind)
+            name = _guarded(self._label, name) or kind
         with self._lock:
             self._count += 1
             span = Span(self._count, parent.id if parent else None, kind, name, now, now, now, None)

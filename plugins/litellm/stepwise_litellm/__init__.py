@@ -1,4 +1,7 @@
-"""LiteLLM. Importing it takes seconds, so nothing here does until it is needed."""
+"""LiteLLM. Importing it takes seconds, so nothing here does until it is needed.
+
+A call that goes early may print LiteLLM's own diagnostics early too.
+"""
 
 from __future__ import annotations
 

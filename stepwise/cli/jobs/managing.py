@@ -1,4 +1,7 @@
-"""`stepwise jobs`."""
+"""`stepwise jobs`. A retry, cancellation or removal that changes nothing exits with 1.
+
+A job that is retried keeps its original time allowance.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What routing remembers of a run between its calls. It is used on the gateway loop."""
+"""What routing remembers of a run between its calls. It is used on the gateway loop.
+
+Once a route's retries are spent, each repeat by `with_retry` or a step's retry policy is one request.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Whether a step that sleeps computes on nothing but its state and constants, so that it may run early."""
+"""Whether a step that sleeps computes on nothing but its state and constants, so that it may run early.
+
+It may use no file, clock, environment variable or mutable global. Even then it runs early only in a run with no calls
+or effects.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A run's report as one page that needs no network. Python writes all of it but the waterfall's rows."""
+"""A run's report as one page that needs no network. Python writes all of it but the waterfall's rows.
+
+It needs a browser from 2024 or later.
+"""
 
 from __future__ import annotations
 
