@@ -338,7 +338,7 @@ def _intercepted(r: Evaluator, obj: Any, cls: Any, name: str, value: Any) -> boo
     if type(setter) is not types.FunctionType or (issubclass(cls, type) and is_framework(setter.__module__)):
         return False
     if issubclass(cls, BaseModel) and is_framework(setter.__module__):
-        if cls.model_config.get("frozen") and name[0] != "_":
+        if (cls.model_config.get("frozen") and name[0] != "_") or getattr(cls.model_fields.get(name), "frozen", None):
             raise NotUnderstood(f"setting {name!r} on a frozen {cls.__name__}")
         validated = cls.model_config.get("validate_assignment") and name in cls.model_fields
         if validated:

@@ -11,17 +11,17 @@ from typing import Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator
 
-from stepwise.scout.kinds import has_own_schema, hints_of, inner_hints, may_run_own_code, validators_of
+from stepwise.scout.kinds import has_own_schema, inner_hints, may_run_own_code, types_in, validators_of
 
 
 def runs_own_code(hint: Any) -> bool:
     """Whether validating a value runs code of the app's that belongs to no model, even if the value needs no change."""
-    return any(map(_validates, _within(hint, set(), into_models=False)))
+    return any(map(_validates, _within(hint, {}, into_models=False)))
 
 
 def holds_validators(hint: Any) -> bool:
     """Whether it, or a model anywhere inside it, has validators of the app's."""
-    parts = _within(hint, set(), into_models=True)
+    parts = _within(hint, {}, into_models=True)
     return any(_validates(part) or (_is_model(part) and validators_of(part)) for part in parts)
 
 
@@ -36,8 +36,13 @@ def split_validators(metadata: list[Any]) -> tuple[list[Any], list[Any], list[An
 
 def admits(hint: Any, cls: type | None) -> bool:
     """Whether an instance of a class is one of the hint's own types, and so is not built anew."""
-    options = typing.get_args(hint) if _is_union(hint) else (hint,)
-    return cls is not None and any(option in cls.__mro__ for option in options)
+    if cls is None or (issubclass(cls, BaseModel) and cls.model_config.get("revalidate_instances", "never") != "never"):
+        return False
+    if typing.get_origin(hint) is typing.Annotated:  # its metadata may convert any other value
+        return issubclass(cls, BaseModel) and admits(typing.get_args(hint)[0], cls)
+    if _is_union(hint):
+        return any(admits(option, cls) for option in typing.get_args(hint))
+    return hint is Any or hint in cls.__mro__
 
 
 def _is_union(hint: Any) -> bool:
@@ -48,16 +53,16 @@ def _is_model(hint: Any) -> bool:
     return isinstance(hint, type) and not typing.get_origin(hint) and issubclass(hint, BaseModel)
 
 
-def _within(hint: Any, seen: set[int], *, into_models: bool) -> Iterator[Any]:
+def _within(hint: Any, seen: dict[int, Any], *, into_models: bool) -> Iterator[Any]:
     if id(hint) in seen:
         return
-    seen.add(id(hint))
+    seen[id(hint)] = hint  # which keeps its id from being used again
     yield hint
     parts = inner_hints(hint)
     if _is_model(hint):
-        parts = [*hint.model_fields.values(), *hints_of(hint).values()] if into_models else []
+        parts = [*hint.model_fields.values(), *types_in(hint)] if into_models else []
     elif isinstance(hint, type) and (into_models or issubclass(hint, dict)):  # a dataclass, or a TypedDict
-        parts += hints_of(hint).values()
+        parts += types_in(hint)
     for part in parts:
         yield from _within(part, seen, into_models=into_models)
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel
 
+from stepwise.scout import quoted
 from stepwise.scout.source import is_framework, is_standard
 from stepwise.scout.values import MISSING, NOTHING, Needs, Unknown
 
@@ -155,7 +156,7 @@ def overrides(cls: type, *names: str) -> str | None:
 @by_class
 def builds_plainly(cls: type) -> bool:
     """Whether making an instance, its nested models included, runs only library code."""
-    seen: set[Any] = set()
+    seen: dict[int, Any] = {}  # it keeps each hint, so that its id is not used again
 
     def check(hint: Any) -> bool:
         if not isinstance(hint, type) or typing.get_origin(hint):
@@ -163,20 +164,20 @@ def builds_plainly(cls: type) -> bool:
                 return False
             if id(hint) in seen:  # an alias may name itself
                 return True
-            seen.add(id(hint))
+            seen[id(hint)] = hint
             return not has_own_schema(type(hint)) and all(map(check, inner_hints(hint)))
-        if hint in seen or _listed(hint) or is_atom(hint) or hint in CONTAINERS:
+        if id(hint) in seen or _listed(hint) or is_atom(hint) or hint in CONTAINERS:
             return True
-        seen.add(hint)
-        return not _builds_itself(hint) and all(check(part) for part in _parts(hint))
+        seen[id(hint)] = hint
+        return not builds_itself(hint) and all(check(part) for part in _parts(hint))
 
     return check(cls)
 
 
 def may_run_own_code(hint: Any) -> bool:
-    """Whether one part of a hint holds a function of the app's, or is a quoted name that could stand for one."""
+    """Whether one part of a hint holds a function of the app's, or could stand for one."""
     function = getattr(hint, "func", None) or getattr(hint, "discriminator", None)
-    return type(hint) is typing.ForwardRef or is_hand_written(function)
+    return hint is quoted.ANY_CODE or is_hand_written(function)
 
 
 def inner_hints(hint: Any) -> list[Any]:
@@ -185,8 +186,7 @@ def inner_hints(hint: Any) -> list[Any]:
     if type(origin := typing.get_origin(hint)).__name__ == "TypeAliasType":
         return [origin, *parts]
     if kind == "TypeAliasType":
-        holder = type("Holder", (), {"__annotations__": {"value": hint.__value__}, "__module__": hint.__module__})
-        return [*_unquoted(holder, hint).values()]
+        return [hint.__value__, *quoted.named_in(hint.__value__, hint)]
     if kind == "NewType":
         return [hint.__supertype__]
     return [*hint.metadata, hint.discriminator] if kind == "FieldInfo" else parts
@@ -223,21 +223,15 @@ def validators_of(cls: type[BaseModel]) -> list[Any]:
 def hints_of(cls: type) -> dict[str, Any]:
     if issubclass(cls, BaseModel):
         return {name: field.annotation for name, field in cls.model_fields.items()}
-    return _annotations_of(cls)
+    return {name: hint for base in reversed(cls.__mro__) for name, hint in getattr(base, "__annotations__", {}).items()}
 
 
-@by_class
-def _annotations_of(cls: type) -> dict[str, Any]:
-    return _unquoted(cls, cls)
-
-
-def _unquoted(cls: type, itself: Any) -> dict[str, Any]:
-    """A class's annotations, with what each quoted name stands for. If one is not found, a `ForwardRef` is added."""
-    try:
-        return typing.get_type_hints(cls, localns={itself.__name__: itself}, include_extras=True)
-    except Exception:
-        bases = (getattr(base, "__annotations__", {}) for base in reversed(cls.__mro__))
-        return {name: hint for hints in bases for name, hint in hints.items()} | {"": typing.ForwardRef("missing")}
+def types_in(cls: type) -> list[Any]:
+    """A class's hints, and all that they name in quotes."""
+    hints = hints_of(cls)
+    owners = {name: base for base in reversed(cls.__mro__) for name in getattr(base, "__annotations__", ())}
+    named = (part for name, hint in hints.items() for part in quoted.named_in(hint, owners.get(name, cls)))
+    return [*hints.values(), *named]
 
 
 def unknown_of(hint: Any, needs: Needs = NOTHING) -> Unknown:
@@ -296,7 +290,8 @@ def is_hand_written(function: Any) -> bool:
     return not (generated or supplied or is_standard(package))
 
 
-def _builds_itself(cls: type) -> bool:
+def builds_itself(cls: type) -> bool:
+    """Whether making an instance runs code of the app's, apart from any in the types of its fields."""
     return _has_hooks(cls) or _has_factories(cls) or (issubclass(cls, BaseModel) and bool(validators_of(cls)))
 
 
@@ -333,4 +328,4 @@ def _gives_a_literal(function: Any) -> bool:
 
 def _parts(cls: type) -> list[Any]:
     metadata = [m for f in cls.model_fields.values() for m in f.metadata] if issubclass(cls, BaseModel) else []
-    return [*hints_of(cls).values(), *metadata]
+    return [*types_in(cls), *metadata]

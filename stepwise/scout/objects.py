@@ -17,6 +17,7 @@ from stepwise.scout.evaluator import Evaluator
 from stepwise.scout.kinds import (
     CONTAINERS,
     SCALARS,
+    builds_itself,
     builds_plainly,
     has_slots,
     is_atom,
@@ -101,7 +102,7 @@ def construct(r: Evaluator, cls: Any, args: list[Any], kwargs: dict[str, Any]) -
         return calling.call(r, dict, args, kwargs)
     if issubclass(cls, BaseException):
         return _exception(r, cls, args, kwargs)
-    if issubclass(cls, tuple) and builds_plainly(cls) and hasattr(cls, "_fields"):
+    if issubclass(cls, tuple) and hasattr(cls, "_fields") and not builds_itself(cls):
         return r.attempt(cls, *args, **kwargs)
     if issubclass(cls, enum.Enum) and builds_plainly(cls):
         return r.native(cls, args, kwargs, cls)

@@ -31,6 +31,8 @@ from stepwise.scout.values import (
 )
 from stepwise.trace.decisions import scout as reasons
 
+_FIELD_OPTIONS = ("str_", "use_enum", "strict", "coerce", "allow_inf_nan")
+
 
 def fill_model(r: Evaluator, obj: Any, /, **data: Any) -> None:
     """`BaseModel.__init__`: pydantic coerces each known field, and the user's validators are evaluated."""
@@ -47,6 +49,8 @@ def fill_model(r: Evaluator, obj: Any, /, **data: Any) -> None:
         value = data.pop(next((key for key in _names_of(cls, name) if key in data), ""), MISSING)
         if value is MISSING or (type(value) is Unknown and value.absent):
             value = containers.present(r, value, default_of(r, field, required=value is MISSING))
+            if field.validate_default or (field.validate_default is None and cls.model_config.get("validate_default")):
+                value = _validated(r, cls, hooks, name, value)
         else:
             obj.__pydantic_fields_set__.add(name)
             value = _validated(r, cls, hooks, name, value)
@@ -109,11 +113,14 @@ def _finish_model(r: Evaluator, obj: Any, extra: dict[str, Any]) -> None:
 
 
 def _hooks(hooks: list[Any], field: str | None, mode: str) -> list[Any]:
+    """In the order in which they run. Each wraps those defined above it, so the last `before` hook runs first."""
+
     def applies(info: Any) -> bool:
         fields = getattr(info, "fields", None)
         return fields is None if field is None else fields is not None and (field in fields or "*" in fields)
 
-    return [hook for hook in hooks if hook.info.mode == mode and applies(hook.info)]
+    found = [hook for hook in hooks if hook.info.mode == mode and applies(hook.info)]
+    return found[::-1] if mode == "before" else found
 
 
 def _run_validator(r: Evaluator, hook: Any, args: list[Any]) -> Any:
@@ -196,12 +203,13 @@ def _is_built(r: Evaluator, value: Any, hint: Any) -> bool:
 
 def _converted(r: Evaluator, cls: Any, name: str, value: Any) -> Any:
     field = cls.model_fields[name]
-    hint = field.annotation
-    if hint is Any or (type(value) is hint and type(value) not in CONTAINERS and not field.metadata):
+    hint, configured = field.annotation, _alters_values(cls)
+    as_typed = not (field.metadata or configured)
+    if hint is Any or (type(value) is hint and type(value) not in CONTAINERS and as_typed and hints.admits(hint, hint)):
         return value
     if type(value) is Unknown:
         r.risks += value.kind is not hint
-        fits = value.kind is not None and hint in value.kind.__mro__
+        fits = (as_typed and hint is value.kind) if value.kind in SCALARS else hints.admits(hint, value.kind)
         if value.options and not value.plain:
             return value
         return value if fits and value.kind not in CONTAINERS else unknown_of(hint, r.derive(value))
@@ -211,7 +219,7 @@ def _converted(r: Evaluator, cls: Any, name: str, value: Any) -> Any:
     try:
         real = r.real(value, carry=True)
     except (Pending, NotUnderstood):
-        return _partly_known(r, value, hint)
+        return _partly_known(r, value, hint, configured=configured)
     if adapter is not None:
         return r.native(adapter.validate_python, [value], {}, carry=True)
     if type(value) in SCALARS or not (type(value) in CONTAINERS and real):
@@ -219,18 +227,18 @@ def _converted(r: Evaluator, cls: Any, name: str, value: Any) -> Any:
     raise NotUnderstood(f"the validators inside {cls.__name__}.{name}")
 
 
-def _partly_known(r: Evaluator, value: Any, hint: Any) -> Any:
+def _partly_known(r: Evaluator, value: Any, hint: Any, *, configured: bool) -> Any:
     """A value that pydantic cannot be given yet. It stays as it is only where the hint leaves no room to convert it."""
     if type(value) not in CONTAINERS and type(value) is not tuple:
         return value
     origin, content = get_origin(hint) or hint, r.heap.read(value)
     if origin in (Union, types.UnionType) and len(options := set(get_args(hint)) - {type(None)}) == 1:
-        return _partly_known(r, value, *options)
+        return _partly_known(r, value, options.pop(), configured=configured)
     inner = (get_args(hint) or (Any,))[-1]
     elements = [content.item] if type(content) is Unknown else content.values() if type(value) is dict else content
 
     def stays(element: Any) -> bool:
-        return type(element) is Unknown or (type(element) is inner and inner not in CONTAINERS)
+        return not configured and (type(element) is Unknown or (type(element) is inner and inner not in CONTAINERS))
 
     as_it_is = origin in (type(value), Sequence, Mapping) and (inner is Any or all(map(stays, elements)))
     return (
@@ -243,8 +251,19 @@ def _all_instances(r: Evaluator, value: Any, hint: Any) -> bool:
     content = r.heap.read(value)
     if get_origin(hint) is not list or type(content) is not list:
         return False
-    kinds = {operators.kind_of(r, element) for element in content[:64]}
-    return all(kind and issubclass(kind, BaseModel) and is_data(kind) for kind in kinds)
+    kinds = {element.kind if type(element) is Unknown else type(element) for element in content}
+    models = all(kind and issubclass(kind, BaseModel) and is_data(kind) for kind in kinds)
+    return models and all(hints.admits(get_args(hint)[0], kind) for kind in kinds)
+
+
+def _config_of(cls: type[BaseModel]) -> dict[str, Any]:
+    """The part of a model's config that bears on each of its fields."""
+    return {name: value for name, value in cls.model_config.items() if name.startswith(_FIELD_OPTIONS)}
+
+
+def _alters_values(cls: type[BaseModel]) -> bool:
+    """Whether its config may change or refuse a value that already has its field's type."""
+    return not _config_of(cls).keys() <= {"strict", "coerce_numbers_to_str"}
 
 
 @lru_cache(maxsize=1024)
@@ -254,8 +273,7 @@ def _adapter(cls: type[BaseModel], name: str) -> TypeAdapter[Any] | None:
     holder = type("Holder", (), {"__annotations__": {name: hint}})
     if not builds_plainly(holder):
         return None
-    config = {k: v for k, v in cls.model_config.items() if k.startswith(("str_", "use_enum", "strict", "coerce"))}
     try:
-        return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True, **config))  # type: ignore[typeddict-item]
+        return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True, **_config_of(cls)))  # type: ignore[typeddict-item]
     except Exception:  # a model or dataclass has a config of its own
         return TypeAdapter(hint)

@@ -1,7 +1,7 @@
 """Validators that a field's annotation brings. None runs early, and no request leaves without its effect."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NewType
+from typing import Annotated, Any, NamedTuple, NewType
 
 import pytest
 from annotated_types import Predicate
@@ -10,6 +10,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     PlainValidator,
     WrapValidator,
@@ -70,8 +71,16 @@ class PostponedRecord:
     text: "Masked"
 
 
+class PostponedCall(TypedDict):
+    text: "Annotated[str, AfterValidator(mask)]"
+
+
+class PostponedLambda(TypedDict):
+    text: "Annotated[str, AfterValidator(lambda text: 'masked')]"
+
+
 class PostponedPlain(TypedDict):
-    text: "str"
+    text: "Annotated[str, Field(description='mask'), 'Masked']"
 
 
 def asks_through(hint, given):
@@ -93,6 +102,9 @@ NOT_EVALUATED = {
     "quoted": (Postponed, lambda text: {"text": text}),
     "quoted inside": (PostponedInside, lambda text: {"texts": [text]}),
     "quoted in a dataclass": (PostponedRecord, lambda text: {"text": text}),
+    "quoted call": (PostponedCall, lambda text: {"text": text}),
+    "quoted lambda": (PostponedLambda, lambda text: {"text": text}),
+    "quoted in an alias": (TypeAliasType("Texts", list["Masked"]), lambda text: [text]),
     "alias": (TypeAliasType("Alias", Masked), str),
     "new type": (NewType("New", Masked), str),
     "class": (MaskedText, str),
@@ -112,6 +124,61 @@ def test_or_else_it_waits(name):
 
 def test_a_quoted_type_with_no_validator_is_no_obstacle():
     compare("invoke", row(say("a"), asks_through(PostponedPlain, lambda text: {"text": text})), together="a b")
+
+
+def test_a_quoted_annotation_is_never_evaluated(capsys):
+    class Record(NamedTuple):
+        text: "Annotated[str, print('evaluated')]"
+
+    compare("invoke", row(say("a"), lambda state: {"b": ask(f"b {Record(state['question']).text}")}), together="a b")
+    assert "evaluated" not in capsys.readouterr().out
+
+
+class TwoBefore(BaseModel):
+    value: str
+
+    @field_validator("value", mode="before")
+    @classmethod
+    def second(cls, text):
+        return mask(text)
+
+    @field_validator("value", mode="before")
+    @classmethod
+    def first(cls, text):
+        return text.lower()
+
+
+class CheckedDefault(BaseModel):
+    value: Masked = Field("why", validate_default=True)
+
+
+class Stripped(BaseModel):
+    model_config = ConfigDict(str_strip_whitespace=True)
+    value: str = ""
+    values: list[str] = []
+
+
+class Rechecked(BaseModel, revalidate_instances="always"):
+    value: Annotated[str, AfterValidator(lambda text: f"{text}!")]
+
+
+class HoldsRechecked(BaseModel):
+    inner: Rechecked
+
+
+AS_PYDANTIC_HAS_IT = {
+    "the last before-validator first": lambda state: TwoBefore(value="WHY").value,
+    "a validated default": lambda state: CheckedDefault().value,
+    "text options": lambda state: Stripped(value=" x ").value,
+    "text options in a partly known list": lambda state: Stripped(values=[" x ", state["a"]]).values[0],
+    "an instance that is validated again": lambda state: HoldsRechecked(inner=Rechecked(value="x")).inner.value,
+}
+
+
+@pytest.mark.parametrize("name", AS_PYDANTIC_HAS_IT)
+def test_no_request_leaves_with_a_value_that_pydantic_would_change(name):
+    value = AS_PYDANTIC_HAS_IT[name]
+    compare("invoke", row(say("a"), lambda state: {"b": ask(f"b {value(state)}|")}), linger="a")
 
 
 class Inner(BaseModel):
@@ -149,6 +216,19 @@ class Note(BaseModel):
 def test_a_limit_that_a_list_of_models_breaks_holds_the_calls_after_it(model, limit):
     form = create_model("Form", value=(list[model], Field(**limit)))
     graph = row(say("a"), lambda state: {"b": bool(form(value=[model(text="")]))}, say("c"))
+    assert compare("invoke", graph, raises=ValueError, linger="a").traffic.labels() == ["a"]
+
+
+class Notes(BaseModel):
+    notes: list[Note] = []
+    title: str = Field("", frozen=True)
+
+
+@pytest.mark.parametrize(
+    "fails", [lambda: Notes(notes=[Stripped()]), lambda: setattr(Notes(), "title", "x")], ids=["class", "frozen"]
+)
+def test_so_does_a_model_of_another_class_or_a_frozen_field(fails):
+    graph = row(say("a"), lambda state: {"b": bool(fails())}, say("c"))
     assert compare("invoke", graph, raises=ValueError, linger="a").traffic.labels() == ["a"]
 
 
