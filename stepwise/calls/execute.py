@@ -88,7 +88,7 @@ class Execution:
         if error is not None:
             entry.work.status, entry.work.error = spans.outcome(error)
         entry.value, entry.error = value, error
-        if entry.early and request.invalidated_by and not (entry.takers or entry.cancelled or self.io.is_async):
+        if self._is_a_read_for_later():
             self.run.table.send_order.wait(entry, entry.superstep)
         try:
             if error is None:
@@ -105,6 +105,11 @@ class Execution:
         finally:
             self.run.table.send_order.give_way(entry)
             entry.release()
+
+    def _is_a_read_for_later(self) -> bool:
+        """Whether it is an early read on a thread of its own, which the real run has not asked for yet."""
+        entry, is_read = self.entry, bool(self.request.invalidated_by)
+        return entry.early and is_read and not (entry.takers or entry.cancelled or self.io.is_async)
 
     def _record_end(self, error: BaseException | None) -> None:
         entry, request, table = self.entry, self.request, self.run.table

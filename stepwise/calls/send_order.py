@@ -48,7 +48,7 @@ class SendOrder:
 
     def give_way(self, call: object) -> None:
         """Let the next call go, if it is waiting for this one."""
-        if self._working is not call:
+        if call is None or self._working is not call:
             return
         with self._lock:
             if self._working is call and self._waiting:

@@ -18,7 +18,7 @@ from stepwise.runtime.patches import Purpose
 from stepwise.runtime.sync_async import ASYNC, SYNC, BlockingIO, finish
 
 MODULE = "openai._utils._transform"
-MAX_LESSONS = 256  # then all paths are forgotten, since an app's keys may be data
+MAX_UPDATES = 256  # then all paths are forgotten, since an app's keys may be data
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _ITEM = object()  # in a path, any item of a list
 
@@ -54,7 +54,7 @@ class _UnchangedPaths:
 
     def __init__(self) -> None:
         self._paths: Paths = {}
-        self._lessons = 0
+        self._updates = 0
 
     def copy(self, body: dict[str, Any], hint: type) -> Any:
         """What the SDK would make of the body, or None if that is not known."""
@@ -66,8 +66,8 @@ class _UnchangedPaths:
     def learn(self, body: dict[str, Any], hint: type, made: Any) -> None:
         with suppress(KeyError, RecursionError):
             if _copied(body, paths := _NewPaths()) == made:
-                self._lessons += 1
-                self._paths = _merged(self._paths if self._lessons % MAX_LESSONS else {}, {hint: paths})
+                self._updates += 1
+                self._paths = _merged(self._paths if self._updates % MAX_UPDATES else {}, {hint: paths})
 
 
 def install() -> None:
@@ -75,7 +75,7 @@ def install() -> None:
     transform, async_transform, is_given = module.transform, module.async_transform, module.is_given
     unchanged = _UnchangedPaths()
 
-    async def made_of(io: BlockingIO, original: Any, data: Any, expected_type: Any) -> Any:
+    async def transformed(io: BlockingIO, original: Any, data: Any, expected_type: Any) -> Any:
         here = current.get()
         if not (here and here.step.settings.mode == "on" and type(data) is dict and isinstance(expected_type, type)):
             return await io.call(original, data, expected_type)
@@ -86,10 +86,10 @@ def install() -> None:
         return made
 
     def blocking(data: Any, expected_type: Any) -> Any:
-        return finish(made_of(SYNC, transform, data, expected_type))
+        return finish(transformed(SYNC, transform, data, expected_type))
 
     async def awaiting(data: Any, expected_type: Any) -> Any:
-        return await made_of(ASYNC, async_transform, data, expected_type)
+        return await transformed(ASYNC, async_transform, data, expected_type)
 
     patching.replace(module, "transform", blocking, Purpose.SPEED)
     patching.replace(module, "async_transform", awaiting, Purpose.SPEED)

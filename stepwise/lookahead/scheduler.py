@@ -35,13 +35,14 @@ from stepwise.lookahead.tail import Tail
 from stepwise.lookahead.tracking import TrackedStep
 from stepwise.run.channels import has_users_reducers
 from stepwise.run.state import ActualCall, Expectation, Invocation, Run, Step
-from stepwise.runtime.sync_async import Pause
+from stepwise.runtime.sync_async import ASYNC, SYNC, Pause
 from stepwise.runtime.threads import SCOUTS, NoThread
 from stepwise.scout.findings import PredictedCall
 
 Cause = Step | ActualCall | Entry  # the event that calls for a pass
 WIDE_SUPERSTEP = 64  # steps. Checking them all on the real run's thread, at each one's call, would be quadratic
 SENDING_S = 0.007  # about how long a client takes to build and send a request
+OWN_CALL_FIRST_S = 0.003  # for how long of that it has the GIL to itself, before a wide plan is filled in
 
 live: WeakSet[Scheduler] = WeakSet()
 
@@ -159,7 +160,7 @@ class Scheduler(PassRunner):
             return None
         if not expected:
             self.planner.surprised(step)
-        elif self.planner.advance_after(call):
+        elif self._advance_plan(call):
             return None
         if not expected or following or self._pauses.teaches(step):
             step.take_checkpoint(call, context)
@@ -169,6 +170,19 @@ class Scheduler(PassRunner):
         if not call.entry.ended:
             self._real_run_waits.set()
         return None
+
+    def _advance_plan(self, call: ActualCall) -> bool:
+        """Where that is much work, the real run first sends its own call. False if there is no plan, or no longer."""
+
+        def advance() -> None:
+            if not self.planner.advance():
+                self._request_pass(call)
+
+        if call.own and self.planner.has_much_to_fill_in():
+            with suppress(NoThread):
+                (ASYNC if call.request.is_async else SYNC).later(OWN_CALL_FIRST_S, advance)
+                return True
+        return self.planner.advance()
 
     def call_answered(self, entry: Entry) -> Pause | None:
         step = entry.taker and self.tracker.of(entry.taker)

@@ -8,13 +8,14 @@ from types import SimpleNamespace
 
 import openai
 import pytest
+from langchain_openai.chat_models import base
 
 import stepwise
 from stepwise.calls import send_order
 from stepwise.calls.send_order import SendOrder
 from stepwise.libraries.http import httpx_tap
 from tests.support.harness import compare
-from tests.support.steps import chat, row, say
+from tests.support.steps import chat, look, row, say
 from tests.support.traffic import PATIENCE_S
 from tests.support.watching import watch
 
@@ -55,11 +56,35 @@ def test_a_call_that_is_blocked_holds_the_others_back_only_briefly(monkeypatch, 
     assert len(readings) == 2 * checks
 
 
-def test_calls_that_are_sent_in_order_are_still_in_flight_together(patient):
-    compare("invoke", row(*map(say, "abcdef")), together="a b c d e f")
+def test_one_request_is_built_at_a_time_and_all_are_then_in_flight_together(patient, monkeypatch):
+    convert, building, overlapped = base._convert_message_to_dict, threading.Lock(), []
+
+    def slowly(message):
+        overlapped.append(building.locked())
+        with building:
+            time.sleep(0.02)  # lets any other thread in
+        return convert(message)
+
+    monkeypatch.setattr(base, "_convert_message_to_dict", slowly)
+    graph = stepwise.wrap(row(*map(say, "abcd")).compile())
+    for question in "first", "second":  # with a plan, no early call can start just before the real run's
+        watch(graph, "invoke", {"question": question}, unhurried=True)
+    overlapped.clear()
+    assert watch(graph, "invoke", {"question": "third"}, together="a b c d").traffic.meetings[0].met
+    assert overlapped and not any(overlapped)
 
 
-def test_so_are_the_connections_that_they_open_to_a_remote_host(patient, monkeypatch):
+@pytest.mark.usefixtures("declared_searches")
+def test_only_a_read_that_nobody_waits_for_is_reported_in_order(monkeypatch):
+    wait, queued = SendOrder.wait, []
+    monkeypatch.setattr(
+        SendOrder, "wait", lambda self, call, superstep: queued.append(call) or wait(self, call, superstep)
+    )
+    compare("invoke", row(look("a"), look("b")), slow="a")
+    assert [(entry.early, entry.request.kind) for entry in queued] == [(True, "http")]
+
+
+def test_connections_to_a_remote_host_are_opened_together(patient, monkeypatch):
     monkeypatch.setattr(httpx_tap, "is_loopback", lambda host: False)
     connect, connecting = socket.create_connection, threading.Barrier(3, timeout=PATIENCE_S)
     model = chat(http_client=openai.DefaultHttpxClient(verify=False))

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from dataclasses import dataclass
 from functools import lru_cache
 from unittest import mock
@@ -105,13 +106,26 @@ def test_the_real_runs_call_has_a_head_start_on_a_wide_plan(way, step, passes, m
     graph, fill_in, filled = planned(builder, way), Follower._fill_in, []
 
     def noting(follower, call):
-        filled.append(bool(follower.table.in_flight))
+        filled.append({frame.name for frame in traceback.extract_stack()} & {"superstep_began", "call_began"})
         fill_in(follower, call)
 
     monkeypatch.setattr(Follower, "_fill_in", noting)
     passes.clear()
     check_as_plain(builder, graph, way, together=" ".join(labels))
-    assert filled == [False, *[True] * 5] and not passes
+    assert filled == [{"superstep_began"}, *[set()] * 5] and not passes
+
+
+def test_the_scout_takes_over_at_once_if_the_plan_is_left_after_that_head_start():
+    def lists_items(state):
+        lines = []
+        for number, item in enumerate(state["items"]):
+            lines.append(f"{number}. {item}")
+        return {"b": ask(f"b {lines}")}
+
+    builder = row(say("a"), lists_items, *map(say, "cdef"))
+    graph = planned(builder, given=lambda text: {"question": text, "items": [text]})
+    too_many_for_a_formula = {"question": "third", "items": [*map(str, range(300))]}
+    check_as_plain(builder, graph, given=too_many_for_a_formula, together="a b c d e f")
 
 
 def test_an_answer_that_is_copied_but_has_not_ended_is_left_for_later(monkeypatch):

@@ -161,6 +161,7 @@ def _beginning(original: Any) -> Any:
 async def _await_response(
     io: BlockingIO, here: CallContext, send: Callable[[], Any], connection: Any, args: Any, kwargs: Any
 ) -> Any:
+    here.step.run.table.send_order.give_way(here.within)
     if here.early and here.early.request.kind == "http":
         sending.connected(here, vars(connection).get("sock"))
     sockets.note_response(connection)

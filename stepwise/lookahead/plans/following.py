@@ -86,7 +86,7 @@ class Follower:
                 raise Departure from raised
             self._take_answers()  # the scout may have started one of those calls
         if not launch:
-            self._known = -1
+            self._known = -1  # so that the next call of this fills in the rest
         elif not self.launcher.halted and None in map(_ENTRY, self._pending):
             self._note_who_waits()
             self.launcher.launch(self.prediction, lambda: not (self.left or self.values.tracker.stopped))
@@ -126,7 +126,7 @@ class Follower:
         return [one for one in self._unfilled.values() if known >= one.needs]
 
     def _fill(self, *, begun_only: bool) -> None:
-        """Once the launcher has halted, the plan only serves to keep fresh the reads that have been started."""
+        """`begun_only` leaves out later steps' calls. The rest still keep fresh the reads that were started."""
         values, checks = self.values, self.plan.checks
         while self._checks_passed < len(checks) and values.has(checks[self._checks_passed].needs):
             values.of(checks[self._checks_passed].formula)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection, Hashable
-from contextlib import suppress
 from functools import partial
 
 from stepwise.lookahead.dependencies import Dependencies
@@ -17,12 +16,9 @@ from stepwise.lookahead.simulate.walk import Superstep
 from stepwise.lookahead.tracking import TrackedStep, Tracker
 from stepwise.run.channels import state_keys
 from stepwise.run.state import ActualCall, Invocation
-from stepwise.runtime.sync_async import ASYNC, SYNC
-from stepwise.runtime.threads import NoThread
 from stepwise.trace.decisions import ahead
 
-HEAD_START_S = 0.003  # about how long the real run takes to send a request
-MANY_CALLS = 5  # filling in and starting so many takes longer than that
+MANY_CALLS = 5
 
 
 class Planner:
@@ -86,14 +82,12 @@ class Planner:
         follower = self.follower
         return follower is not None and self._following(follower, follower.advance)
 
-    def advance_after(self, call: ActualCall) -> bool:
-        """`advance`, but if that is much work, a call that the real run is about to send gets a head start."""
-        if call.own and (follower := self.follower):
-            with follower.lock, suppress(NoThread):
-                if len(follower.ready()) >= MANY_CALLS:
-                    (ASYNC if call.request.is_async else SYNC).later(HEAD_START_S, self.advance)
-                    return True
-        return self.advance()
+    def has_much_to_fill_in(self) -> bool:
+        """Whether `advance` would take longer than sending a request does."""
+        if (follower := self.follower) is None:
+            return False
+        with follower.lock:
+            return len(follower.ready()) >= MANY_CALLS
 
     def _following(self, follower: Follower, work: Callable[[], None]) -> bool:
         with follower.lock:
