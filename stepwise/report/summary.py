@@ -35,6 +35,7 @@ class CriticalStep:
 class Wasted:
     calls: int
     tokens: TokenCounts
+    uncounted_calls: int  # model calls that reported no tokens, as when they were cancelled. They may still be billed
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,8 @@ def _wasted(run: AnalysedRun) -> Wasted:
     tree = run.tree
     nodes = [inner for node in tree.wasted for inner in node.walk()]
     ids = {node.span.id for node in nodes}
-    return Wasted(sum(node.span.parent not in ids for node in tree.wasted), tokens(nodes, run.tokens))
+    uncounted = sum(node.span.kind == "model" and node.span.id not in run.tokens for node in tree.wasted)
+    return Wasted(sum(node.span.parent not in ids for node in tree.wasted), tokens(nodes, run.tokens), uncounted)
 
 
 def _resumes(paused: Trace, trace: Trace) -> Resumes:

@@ -86,6 +86,8 @@ def _totals(summary: Summary) -> list[str]:
     if wasted.calls:
         spent = (wasted.tokens.input or 0) + (wasted.tokens.output or 0)
         cost = "tokens not reported" if wasted.tokens.input is None else f"{counted(spent, 'token')} more"
+        if spent and wasted.uncounted_calls:
+            cost += f", and those of {counted(wasted.uncounted_calls, 'model call')} that reported none"
         lines.append(f"Wasted: {counted(wasted.calls, 'call')} sent early and never used, {cost}.")
     return lines
 

@@ -80,6 +80,8 @@ def test_wasted_calls_are_counted_apart():
     summary = summarise(run.trace)
     assert (summary.wasted.calls, summary.wasted.tokens.input, summary.tokens.input) == (1, 7, 30)
     assert summary.steps[0].model_ms == 90
+    run.add("model", "m", run.trace.spans[0], None, None, (0, 50), how="wasted", status="cancelled")
+    assert (summary.wasted.uncounted_calls, summarise(run.trace).wasted.uncounted_calls) == (0, 1)
 
 
 def test_a_call_outside_every_step_is_not_lost():

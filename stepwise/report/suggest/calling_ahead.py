@@ -11,7 +11,7 @@ from collections import Counter
 from statistics import median
 
 from stepwise.report.analysed import AnalysedRun
-from stepwise.report.audit.graph_runs import MAX_REPLAYS, GraphRuns
+from stepwise.report.audit.graph_runs import MAX_REPLAYS, GraphRuns, Occurrence, grouped
 from stepwise.report.suggest.replaying import SPECULATE, Option, Options, ReplayedRun, call_names
 from stepwise.report.suggest.suggestion import Advice, Suggestion, Withheld, id_of, is_worth
 from stepwise.report.text import counted, duration, listed
@@ -69,7 +69,29 @@ def _withhold_guessing(advice: Advice, graph: GraphRuns) -> bool:
             reason = f"the step {step.span.name} stopped run {step.run.trace.id[:8]} on an answer, as a guard does"
             advice.withheld.append(Withheld(graph.graph, SPECULATE.setting, reason))
             return True
-    return False
+    if ending := _ended_early(graph):
+        reason = (
+            f"run {ending.run.trace.id[:8]} ended on the answer of the step {ending.location.step.span.name}, as at a "
+            "guard. Add that step to `gates` and record again, so that only what follows it is guessed"
+        )
+        advice.withheld.append(Withheld(graph.graph, SPECULATE.setting, reason))
+    return ending is not None
+
+
+def _ended_early(graph: GraphRuns) -> Occurrence | None:
+    """The last call of a run, if it asked a model outside a gate, and the longest run made most of its calls later.
+
+    An agent's loop also ends on an answer, but the longest run comes back to that step.
+    """
+    made = graph.where(lambda span: span.kind != "step" and span.how != "wasted")
+    own = (call for call in made if call.location.outermost is call.node and call.run.trace.status == "ok")
+    runs = sorted(grouped(own, lambda call: call.run).values(), key=len)
+    backwards = [call.location.path for call in reversed(runs[-1])] if runs else []
+    for *before, last in runs:
+        skipped = backwards.index(last.location.path) if last.location.path in backwards else 0
+        if skipped > len(before) and last.span.kind == "model" and not last.location.step.span.guard:
+            return last
+    return None
 
 
 def _may_hide_a_gain(trace: Trace) -> bool:

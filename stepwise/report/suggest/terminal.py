@@ -41,7 +41,8 @@ def draw(out: Console, suggestion: Suggestion) -> None:
     for line in snippet(suggestion).splitlines():
         say(out, line, indent=2, wrap=False, style="cyan")
     if suggestion.requires:
-        say(out, f"{', '.join(suggestion.requires)}, which that saving includes", indent=2, lead="with  ")
+        others = f"{', '.join(suggestion.requires)}. Accepting this accepts that too, so read its risk as well"
+        say(out, others, indent=2, lead="with  ")
     say(out, suggestion.evidence, indent=2, lead="seen  ")
     if suggestion.site:
         say(out, nearby(suggestion.site), indent=2, lead="at    ", wrap=False)

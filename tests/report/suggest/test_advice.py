@@ -135,6 +135,29 @@ def test_speculate_is_withheld_once_a_guard_has_stopped_a_run(call):
     assert (found.suggestions, found.withheld[0].subject) == ([], "speculate")
 
 
+def through(*steps, gate=None):
+    run = Run()
+    for number, name in enumerate(steps):
+        step = run.step(name, 100 * number, 100 * number + 100, guard=name == gate)
+        run.add("model", "m", step, step.start_ms, step.end_ms)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("short", "long", "gate", "withheld"),
+    [
+        ("guard", "guard classify reply", None, True),
+        ("guard", "guard classify reply", "guard", False),
+        ("agent", "agent search agent", None, False),
+        ("classify reply", "classify reply title", None, False),
+    ],
+    ids=["a guard", "a gate", "a loop", "an optional last step"],
+)
+def test_or_has_routed_one_to_its_end(short, long, gate, withheld):
+    found = advice(*(through(*steps.split(), gate=gate) for steps in (long, short, long)))
+    assert ["`gates`" in each.reason for each in found.withheld] == [True] * withheld
+
+
 @pytest.mark.parametrize("met", [True, False])
 def test_a_guess_is_not_taken_to_pass_a_request_that_the_rehearsal_never_met(home, met):
     run = Run()
