@@ -158,7 +158,9 @@ def is_open(connection):
 
 def wait(connection):
     connection.SOCK.settimeout(20)
-    return bool(select.select([connection.SOCK], [], [], 20)[0])
+    poll = select.poll()  # `select.select` refuses the high descriptors that a long test run reaches
+    poll.register(connection.SOCK, select.POLLIN)
+    return bool(poll.poll(20_000))
 
 def plug_in(connection, port):
     connection.SOCK = socket.create_connection(("127.0.0.1", port))

@@ -143,8 +143,8 @@ def test_an_answer_that_is_copied_but_has_not_ended_is_left_for_later(monkeypatc
 
     copied, fill = threading.Event(), Follower._fill
 
-    def noted(follower):
-        fill(follower)
+    def noted(follower, **which):
+        fill(follower, **which)
         if copied.is_set():
             filled.set()
 

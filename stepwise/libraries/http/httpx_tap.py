@@ -221,17 +221,16 @@ def _use_connection(
     return io.call(send)
 
 
-def _give_way(
-    io: BlockingIO, here: CallContext, send: Callable[[], Any], connection: Any, args: Any, kwargs: Any
-) -> Coroutine[Any, Any, Any]:
-    """The call is about to wait for the network, so the run's next call may be sent."""
-    here.step.run.table.send_order.give_way(here.within)
-    return io.call(send)
+def _give_way_before(cls: Any, name: str, *, on_loopback: bool) -> None:
+    """Let the run's next call be sent when a call enters this method, in which it waits for the network."""
+    original = getattr(cls, name)
 
+    def giving_way(*args: Any, **kwargs: Any) -> Any:
+        if (here := active()) and here.within and (on_loopback or not is_loopback(here.within.request.host)):
+            here.step.run.table.send_order.give_way(here.within)
+        return original(*args, **kwargs)
 
-def _is_remote(here: CallContext) -> bool:
-    """Whether the call has to wait for a new connection. One on loopback is made at once."""
-    return here.within is not None and not is_loopback(here.within.request.host)
+    patching.replace(cls, name, giving_way, Purpose.SPEED)
 
 
 def _note_connections(cls: Any) -> None:
@@ -270,9 +269,8 @@ def install(name: str) -> None:
         _note_tls(transport)
     mocks.watch(core.AsyncHTTP11Connection, "handle_async_request")
     patching.tap_with(core.HTTP11Connection, "handle_request", _use_connection, only_if=attrgetter("early"))
-    give_way = partial(patching.tap_with, policy=_give_way, purpose=Purpose.SPEED)
-    give_way(core.HTTPConnection, "_connect", only_if=_is_remote)
-    give_way(core.HTTP11Connection, "_receive_response_headers", only_if=attrgetter("within"))
+    _give_way_before(core.HTTPConnection, "_connect", on_loopback=False)  # there it connects at once
+    _give_way_before(core.HTTP11Connection, "_receive_response_headers", on_loopback=True)
 
 
 def _request(name: str, r: Evaluator, client: Any, method: Any, url: Any, *, once: bool = False, **options: Any) -> Any:
