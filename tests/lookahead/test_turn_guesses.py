@@ -34,8 +34,9 @@ def test_the_next_tool_follows_the_users_words_and_a_likely_write_rules_reads_ou
 
 def test_new_words_do_not_grow_the_weights_past_their_limit(monkeypatch):
     monkeypatch.setattr(next_tool, "MAX_WEIGHTS", 50)
+    monkeypatch.setattr(next_tool, "KEPT_EXAMPLES", 5)
     guesser = taught((f"word{'s' * number}", "found", ("price", "stock")[number % 2]) for number in range(60))
-    assert 0 < len(guesser._next_tool) <= 50
+    assert 0 < len(guesser._next_tool) - 5 * next_tool.ROWS_PER_EXAMPLE <= 50
 
 
 def test_even_bets_that_all_fail_leave_room_for_a_nearly_certain_one():

@@ -17,10 +17,10 @@ from stepwise.settings.options import Settings
 
 REQUEST_SHARE = 0.44  # of `waste_share`. Each of these requests holds a whole conversation
 # The most debt, in needed calls that it takes to repay.
-READ_DEBT, REQUEST_DEBT = 22, 44
+READ_DEBT, REQUEST_DEBT = 22, 80
 # The least chance that a guess must have with no debt, and at the limit. The second is high, so that only
 # a nearly certain guess can reach the limit, where even such a guess would be refused.
-READ_BARS, REQUEST_BARS = (0.08, 0.6), (0.18, 1.15)
+READ_BARS, REQUEST_BARS = (0.08, 0.6), (0.32, 1.15)
 
 
 class Allowance(NamedTuple):

@@ -1,13 +1,17 @@
 """Which tool a model will call next, if any, from what the conversation has just said.
 
 It is a softmax regression over all of an agent's tools. Those that write are never guessed, but where one of them is
-likely no read is, so they compete for the same probability.
+likely no read is, so they compete for the same probability. A conversation gives few examples, so with each
+new one it goes over a few of the recent ones again.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+import random
+from array import array
+from collections import deque
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,15 +21,20 @@ from stepwise.lookahead.turns.transcript import Transcript
 NO_TOOL = ""
 MAX_CHOICES = 128
 MAX_WEIGHTS = 20_000
-RATE, DAMPING = 0.2, 0.02  # as in `odds`
+RATE, DAMPING = 0.13, 0.02  # as in `odds`
+KEPT_EXAMPLES, REPEATED_EXAMPLES = 400, 3
+ROWS_PER_EXAMPLE = 12  # about how many weights take as much memory
 LEAST_ERROR = 0.04  # a smaller one changes no weight
 QUESTION_WORDS, ANSWER_WORDS, RESULT_WORDS = 40, 30, 30
+
+_dice = random.Random(0)  # the `random` module's own sequence belongs to the app
 
 
 class Evidence(NamedTuple):
     """What one transcript says about the next tool. It holds only tools' names and hashes."""
 
-    shared: list[tuple[int, float]]  # features that have a weight for each tool, and how much each counts
+    shared: Sequence[int]  # features that have a weight for each tool
+    strengths: Sequence[float]  # how much each of those counts
     own: dict[str, list[int]]  # for each tool that has been called, features whose weights all tools share
 
 
@@ -45,10 +54,11 @@ def evidence_of(transcript: Transcript, reads: set[str]) -> Evidence:
         words = transcript.words(len(said) - 1)[:RESULT_WORDS]
         facts.append(("result", said[-1].tool, *words))
         groups |= {"words": set(words), "pairs": set(pairwise(words))} if said[-1].is_prose else {}
-    shared = [(hash((asked, fact)), 1.0) for fact in facts]
+    shared, strengths = array("q", [hash((asked, fact)) for fact in facts]), array("f", [1.0] * len(facts))
     for name, group in groups.items():
         hashes = [hash((asked, name, part)) for part in group]
-        shared += [(feature, len(hashes) ** -0.5) for feature in hashes]  # so that a long text does not outweigh a fact
+        shared.extend(hashes)
+        strengths.extend(len(hashes) ** -0.5 for _ in hashes)  # so that a long text does not outweigh a fact
     recent, last_read = {call.name for call in transcript.recent}, [name for name in called if name in reads][-1:]
     own = {
         tool: features(
@@ -58,7 +68,7 @@ def evidence_of(transcript: Transcript, reads: set[str]) -> Evidence:
         )
         for tool in set(called)
     }
-    return Evidence(shared, own)
+    return Evidence(shared, strengths, own)
 
 
 Weight = tuple[float, float]  # and the sum of the squares of its errors
@@ -70,19 +80,21 @@ class NextTool:
     Fields:
         _weights: by feature and then by tool, the row that was updated last coming last. A feature of
             `Evidence.own` has one weight, under `NO_TOOL`.
+        _examples: the latest evidence, each with the tools that were called on it.
     """
 
     def __init__(self) -> None:
         self._tools = {NO_TOOL: 0.0}
         self._weights: dict[int, dict[str, Weight]] = {}
         self._size = 0
+        self._examples: deque[tuple[Evidence, set[str]]] = deque(maxlen=KEPT_EXAMPLES)
 
     def __len__(self) -> int:
-        return self._size
+        return self._size + ROWS_PER_EXAMPLE * len(self._examples)
 
     def chances(self, evidence: Evidence) -> dict[str, float]:
         scores, rows = self._tools.copy(), self._weights
-        for feature, strength in evidence.shared:
+        for feature, strength in zip(evidence.shared, evidence.strengths, strict=True):
             for tool, (weight, _) in rows.get(feature, {}).items():
                 scores[tool] += weight * strength
         for tool in evidence.own.keys() & scores.keys():
@@ -93,11 +105,17 @@ class NextTool:
 
     def learn(self, evidence: Evidence, chances: dict[str, float], called: set[str]) -> None:
         """`chances` are those that were given for this evidence."""
-        called = called or {NO_TOOL}
+        example = evidence, called or {NO_TOOL}
+        self._fit(*example, chances)
+        for earlier in _dice.sample(self._examples, min(REPEATED_EXAMPLES, len(self._examples))):
+            self._fit(*earlier, self.chances(earlier[0]))
+        self._examples.append(example)
+
+    def _fit(self, evidence: Evidence, called: set[str], chances: dict[str, float]) -> None:
         self._tools |= dict.fromkeys(sorted(called - self._tools.keys())[: MAX_CHOICES - len(self._tools)], 0.0)
         errors = {tool: (tool in called) / len(called) - chances.get(tool, 0.0) for tool in self._tools}
         errors = {tool: error for tool, error in errors.items() if abs(error) > LEAST_ERROR}
-        for feature, strength in evidence.shared if errors else ():
+        for feature, strength in zip(evidence.shared, evidence.strengths, strict=True) if errors else ():
             self._update(feature, errors, strength)
         for tool in evidence.own.keys() & errors.keys():
             for feature in evidence.own[tool]:

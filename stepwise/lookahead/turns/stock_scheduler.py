@@ -122,7 +122,10 @@ class StockScheduler(TurnScheduler):
     def _guess(self) -> None:
         """Then judge the other tools that the model may call, so that their steps need no evaluation either."""
         building, self._building = self._building, None
-        if building:
+        if building and building.request.sent_in_order:
+            self.run.table.send_order.wait(self, superstep=0)
+            self.run.table.send_order.give_way(self)
+        elif building:
             _let_it_be_sent(building)
         super()._guess()
         for turn in list(self._turns.values()):
@@ -199,7 +202,7 @@ class StockScheduler(TurnScheduler):
 
 
 def _let_it_be_sent(entry: Entry) -> None:
-    """Wait while a client builds its request. That takes the GIL, and for longer as the conversation grows."""
+    """Wait while an async client builds its request. That takes the GIL, for longer as the conversation grows."""
     until = time.perf_counter() + LONGEST_BUILD_S
     while not (entry.sent or entry.ended) and time.perf_counter() < until:
         time.sleep(WRITING_S)
