@@ -58,7 +58,7 @@ def why_not(call: PredictedCall) -> Obstacle | None:
             call.step,
             call.site,
         )
-    if not call.held and not call.request.key and not call.needs:
+    if call.varies and not call.held:
         return Obstacle(
             "varies",
             "its arguments hold a time, a random value or something else that is not known ahead",
@@ -136,7 +136,7 @@ class Dependencies:
                 if earlier and earlier.pending is None:
                     seen.pending, seen.needs, seen.opaque = None, set(earlier.needs), earlier.opaque
             seen.needs |= call.needs - call.checks
-            seen.opaque |= not (call.request.key or call.needs or call.request.declined)
+            seen.opaque |= call.varies and not call.request.declined
             seen.known_ms = seen.known_ms or (now if call.request.key else None)
             seen.concurrent = call.concurrent and not call.limits
 

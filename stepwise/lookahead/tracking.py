@@ -91,7 +91,7 @@ class TrackedStep:
         request, run = call.request, self.step.run
         found = next((each for each in self.predicted() if not each.made and each.request.key == request.key), None)
         if found is None:
-            varies = any(c.request.kind == "model" and not (c.request.key or c.needs) for c in self.predicted())
+            varies = any(c.request.kind == "model" and c.varies for c in self.predicted())
             return None, Expectation(self.effects_before(None), varies=varies)
         # The user's code that runs early may be waiting for a lock that this caller holds.
         locked = request.transparent and any(not limit.calls for limit in found.limits)

@@ -104,6 +104,12 @@ class PredictedCall:
     scope: Scope = UNSET
     after: Earlier = field(default_factory=dict)
     checks: Needs = frozenset()  # in a plan, those of its `needs` that only a check before it waits for
+    has_recipe: bool = False  # in a plan, which builds its request in each run
+
+    @property
+    def varies(self) -> bool:
+        """Whether its request is not known, although it waits for no answer."""
+        return not (self.request.key or self.needs or self.has_recipe)
 
     def __copy__(self) -> PredictedCall:
         """Each run copies its plan's, and `copy` is slow on slots."""

@@ -111,7 +111,9 @@ def test_the_real_runs_call_has_a_head_start_on_a_wide_plan(way, step, passes, m
 
     monkeypatch.setattr(Follower, "_fill_in", noting)
     passes.clear()
-    check_as_plain(builder, graph, way, together=" ".join(labels))
+    seen = check_as_plain(builder, graph, way, together=" ".join(labels))
+    assert {decision.code for decision in seen.traces[0].decisions} == {"early", "planned"}
+    assert [(span.needs.after, span.unsure) for span in seen.spans("model")] == [([], False)] * 6
     assert filled == [{"superstep_began"}, *[set()] * 5] and not passes
 
 

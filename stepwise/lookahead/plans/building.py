@@ -172,7 +172,7 @@ def _checked(
             raise Unplannable
         call.request, call.variables = dataclasses.replace(call.request, key=None), None
         call.needs = frozenset(need for need in needs if type(need) is not PlanInput)
-        call.checks = call.needs - data
+        call.checks, call.has_recipe = call.needs - data, bool(key)
         planned.append(PlannedCall(call, recipe if key else None, needs, len(checks)))
     return planned
 
