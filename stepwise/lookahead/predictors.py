@@ -11,8 +11,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property, partial, wraps
+from typing import Any, TypeVar, cast
 
 from langgraph.constants import START
 from langgraph.pregel import Pregel
@@ -34,6 +34,24 @@ from stepwise.trace.decisions.codes import Message
 
 OBSERVED_FOR_LEARNING = 8  # runs
 _NOTHING_KNOWN = Expectation()
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _on_a_fault(answer: Any) -> Callable[[Method], Method]:
+    """A fault in the method stops the predictors, and the real run goes on with this answer."""
+
+    def guard(method: Method) -> Method:
+        @wraps(method)
+        def guarded(self: Predictors, *event: Any, **details: Any) -> Any:
+            try:
+                return method(self, *event, **details)
+            except Exception as fault:
+                self.run.fault(fault)
+                return answer
+
+        return cast(Method, guarded)
+
+    return guard
 
 
 class Predictors:
@@ -176,18 +194,18 @@ class Predictors:
             self._tell("superstep_began", invocation)
         return pause
 
+    @_on_a_fault(None)
     def runnable_for(self, step: Step) -> Any:
         return self._scout.runnable_for(step) if self._scout else None
 
+    @_on_a_fault(_NOTHING_KNOWN)
     def expect(self, call: ActualCall) -> Expectation:
         expected = self._scout.expect(call) if self._scout else _NOTHING_KNOWN
         for other in self._others:
-            try:
-                expected = other.expect(call, expected)
-            except Exception as fault:
-                self.run.fault(fault)
+            expected = other.expect(call, expected)
         return expected
 
+    @_on_a_fault(None)
     def took(self, call: ActualCall) -> None:
         if self._scout is None:
             if self._others and not call.retaken:
@@ -197,12 +215,14 @@ class Predictors:
             self._calls.append(call)
         self._scout.took(call)
 
+    @_on_a_fault(None)
     def call_began(self, call: ActualCall, context: CallContext) -> Pause | None:
         pause = self._scout.call_began(call, context) if self._scout else None
         if self._others:
             self._tell("call_began", call, context)
         return pause
 
+    @_on_a_fault(None)
     def call_answered(self, entry: Entry) -> Pause | None:
         if self._scout and not self._shed and GOVERNOR.surging():  # the next superstep would be too late
             self.launcher.halted |= not self._affordable()
@@ -211,6 +231,7 @@ class Predictors:
             self._tell("call_answered", entry)
         return pause
 
+    @_on_a_fault(None)
     def step_ended(self, step: Step, effect: Effect) -> None:
         if self._others:
             self._tell("step_ended", step)
@@ -220,6 +241,7 @@ class Predictors:
         elif not self.run.resumable:  # a job looks at its calls to decide on parking
             step.calls = []  # which frees its prompts and answers now, and spares the garbage collector too
 
+    @_on_a_fault(Effect.WORLD)
     def effects(self, of: Step | Invocation, *, in_all: bool = False) -> Effect:
         return self._scout.effects(of, in_all=in_all) if self._scout else Effect.WORLD
 

@@ -48,6 +48,17 @@ def test_a_fault_in_the_scout_leaves_the_original_order(same, faulty_scout):
     same(TWO, options={"strict": False}, apart="a b")
 
 
+@pytest.mark.parametrize(
+    "event",
+    ["superstep_began", "runnable_for", "expect", "took", "call_began", "call_answered", "step_ended", "effects"],
+)
+def test_so_does_one_where_the_real_run_reports_to_it(event, monkeypatch):
+    faults = []
+    monkeypatch.setattr(Scheduler, event, lambda *details, **named: faults.append(event) or 1 / 0)
+    compare("invoke", TWO, options={"strict": False})
+    assert faults
+
+
 def test_strict_mode_turns_that_fault_into_an_error(way, faulty_scout):
     error = watch(stepwise.wrap(TWO.compile()), way, linger="a").error
     assert "ZeroDivisionError" in repr([error, error and error.__cause__])
