@@ -7,6 +7,7 @@ server. Where it is in doubt whether a plain run would have paid some time, the 
 from __future__ import annotations
 
 from collections.abc import Hashable
+from itertools import pairwise
 
 from stepwise.analysis.intervals import Cover
 from stepwise.analysis.phases import phases
@@ -14,6 +15,7 @@ from stepwise.analysis.tree import SpanNode, SpanTree
 
 ALONE = 0.9  # of its time
 STALL_MS = 50  # up to this much of a stretch of code beside a call may have been a wait for the CPU
+TOGETHER_MS = 10  # calls that end this close to each other may have been waiting for the process to go on
 
 
 def crowding_ms(tree: SpanTree) -> dict[int, float]:
@@ -30,8 +32,10 @@ def crowding_ms(tree: SpanTree) -> dict[int, float]:
         # The yardstick for the server's pace is a call that ran alone, or else the median call.
         by_pace = sorted([node for node in group if shares[node] >= ALONE] or group, key=_server_ms)
         usual = by_pace[(len(by_pace) - 1) // 2]
+        held_up = _held_up_ms(group, shares, by_pace[0], tree.trace.scout_ms)
         for node in group:
-            found[node.span.id] = _overhead_ms(node) - least_ms + _slowed_ms(node, shares[node], usual)
+            slowed_ms = max(_slowed_ms(node, shares[node], usual), held_up.get(node, 0.0))
+            found[node.span.id] = _overhead_ms(node) - least_ms + slowed_ms
     stall_ms = max([STALL_MS, *found.values()])  # a machine that held up a call so long may have held up code too
     early = Cover((node.start, node.end, 0) for node in calls if node.span.how == "early")
     return found | {node.span.id: _stalled_ms(node, early, stall_ms) for node in nodes if node.children}
@@ -59,6 +63,21 @@ def _slowed_ms(node: SpanNode, share: float, usual: SpanNode) -> float:
     sizes = (span.output_tokens, usual.span.output_tokens), (span.input_tokens, usual.span.input_tokens)
     longer = max(1.0, *((own or 0) / max(other or 1, 1) for own, other in sizes))
     return min(most_ms, max(0.0, _server_ms(node) - _server_ms(usual) * longer))
+
+
+def _held_up_ms(
+    group: list[SpanNode], shares: dict[SpanNode, float], quickest: SpanNode, scout_ms: float
+) -> dict[SpanNode, float]:
+    """How long the client may have held up each call whose server told no time of its own.
+
+    One stall of the process lengthens every call in flight, the median one too, so the yardstick is the quickest. A
+    server's pace also varies, so a call counts as held up only for as long as there is evidence of a stall.
+    """
+    delays = {node: _slowed_ms(node, shares[node], quickest) for node in group if node.span.server_ms is None}
+    by_end = pairwise(sorted(delays, key=lambda node: node.end))
+    stalls = (delays[node] for one, other in by_end if other.end - one.end < TOGETHER_MS for node in (one, other))
+    most_ms = max(STALL_MS, scout_ms, *stalls)
+    return {node: min(ms, most_ms) for node, ms in delays.items()}
 
 
 def _stalled_ms(node: SpanNode, early: Cover, stall_ms: float) -> float:

@@ -283,6 +283,14 @@ def test_no_time_that_calling_ahead_added_counts_as_saved():
     assert three_at_once(*[(300, {"served": Served(prefill_ms=50)})] * 3) == pytest.approx(300)  # one processor
 
 
+def test_nor_does_a_busy_clients_delay_where_the_server_reports_no_time():
+    held_up = [(ms, {"output_tokens": 5}) for ms in (200, 300, 320)]
+    assert three_at_once(*held_up, scout_ms=120) == 3 * 200 - 120
+    assert three_at_once(*held_up) == 200 + 250 + 270  # with no scout at work, most of that was the server's own
+    stalled = [(ms, {"output_tokens": 5}) for ms in (200, 300, 301)]  # two were let go together
+    assert three_at_once(*stalled) == 3 * 200
+
+
 @pytest.mark.parametrize("steps", [True, False])
 def test_what_the_code_runs_side_by_side_is_not_counted_as_saved(steps):
     run = Run()
