@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -27,6 +28,11 @@ def shared(make: Callable[..., T], *arguments: Hashable) -> T:
 
 @forks.in_child
 def _forget() -> None:
-    global _lock
-    _lock = threading.RLock()
-    _shared.clear()
+    """The child keeps its parent's objects unused, and never finalises them, not even when it exits.
+
+    Closing an inherited connection would end its TLS session, and take it out of the epoll set that the two processes
+    share, so that the parent would wait for its next reply for ever.
+    """
+    global _lock, _shared
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_shared))
+    _lock, _shared = threading.RLock(), {}

@@ -1,10 +1,12 @@
 """Limits and status across processes, through SQLite and through a real Redis."""
 
 import json
+import os
 import shutil
 import socket
 import sqlite3
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -34,6 +36,15 @@ from tests.gateway.crowd import Crowd
 with Crowd() as crowd:
     jobs = [crowd.ask(json.loads(sys.argv[1]), "job", latency="background", tenant="acme") for _ in range(3)]
     print(sum(job.result()[0] == ["near"] for job in jobs))
+"""
+FORKER = """
+import json, os, sys
+from tests.gateway.crowd import ask
+options = json.loads(sys.argv[1])
+ask(options, "before")
+if not os.fork():
+    sys.exit(ask(options, "child")[0] != ["near"])  # which finalises all that it inherited
+assert os.wait()[1] == 0 and ask(options, "after")[0] == ["near"]
 """
 
 
@@ -107,6 +118,13 @@ def test_processes_share_slots_and_one_pre_empts_anothers_background_work(desk, 
             near.release()
         assert int(other.result()) == 3 and own.result() and all(person.result() for person in people)
     eventually(lambda: status("--json")[0]["calls"]["served"]["background"] == 4)
+
+
+def test_a_forked_child_leaves_its_parents_connections_working(desk, book):
+    near = desk("near")
+    command = [sys.executable, "-c", FORKER, json.dumps(fleet(near=(near, {"slots": 1})))]
+    done = subprocess.run(command, env=os.environ | book, capture_output=True, text=True, timeout=30, check=True)
+    assert near.arrived == ["before", "child", "after"] and not done.stderr
 
 
 def test_a_limit_per_minute_outlasts_the_process_that_used_it(desk, book):
