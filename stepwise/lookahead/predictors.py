@@ -29,6 +29,7 @@ from stepwise.lookahead.scheduler import Scheduler
 from stepwise.run.marker import Marked
 from stepwise.run.state import ActualCall, Expectation, Invocation, Run, Step
 from stepwise.runtime.sync_async import Pause
+from stepwise.scout.source import drop_old_trees
 from stepwise.trace.decisions import ahead
 from stepwise.trace.decisions.codes import Message
 
@@ -278,6 +279,7 @@ class Predictors:
             scout.close(may_plan=whole and finished and not self._woke_late, finished=finished)
         if others:
             self._tell("close", finished=finished)
+        drop_old_trees()
 
 
 def _scheduler_for(run: Run) -> Callable[..., Scheduler]:

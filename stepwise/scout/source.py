@@ -17,12 +17,15 @@ from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from stepwise.runtime import clock
 from stepwise.scout.isolation import quietly
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 MAX_SOURCE_LINES = 30_000
 MAX_FUNCTIONS = 8192
 PARSE_TRIES = 5
+KEEP_TREES_S = 3.0
+_parsed_at = 0.0
 _nodes: dict[int, tuple[Function | None, CodeType]] = {}
 # Packages that an app is built on. A finding inside one is reported at the app's line that called it.
 FRAMEWORKS = (
@@ -121,10 +124,19 @@ def _compiled(body: tuple[ast.stmt, ...], file: str, flags: int) -> tuple[CodeTy
 @lru_cache(maxsize=64)
 def tree_of(text: str) -> ast.Module | None:
     """The caller must not change it."""
+    global _parsed_at
+    _parsed_at = clock.monotonic()
     try:
         return quietly(_parse, text)  # Python warned of any bad escape when it loaded the file
     except (SyntaxError, ValueError):
         return None
+
+
+def drop_old_trees() -> None:
+    """Free the trees of whole files once parsing has stopped. Each full collection of the app's would walk them."""
+    if tree_of.cache_info().currsize and clock.monotonic() - _parsed_at >= KEEP_TREES_S:
+        tree_of.cache_clear()
+        _compiled.cache_clear()
 
 
 def _parse(text: str) -> ast.Module:

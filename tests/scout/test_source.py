@@ -3,8 +3,13 @@
 import ast
 import gc
 import runpy
+import weakref
 
+import stepwise
+from stepwise.scout import source
 from stepwise.scout.source import node_of
+from tests.support.steps import row
+from tests.support.watching import GIVEN
 
 
 def test_a_parse_that_another_interrupts_still_finds_the_function(tmp_path):
@@ -23,3 +28,16 @@ def test_a_parse_that_another_interrupts_still_finds_the_function(tmp_path):
     finally:
         gc.callbacks.remove(interrupt)
     assert interrupted and node.name == "long"
+
+
+def test_a_files_tree_is_freed_after_a_while_and_its_functions_are_not(tmp_path, monkeypatch):
+    (file := tmp_path / "short.py").write_text(text := "LIMIT = 5\ndef short(x):\n    return x\n")
+    code = runpy.run_path(str(file))["short"].__code__
+    node, rest_of_the_file = node_of(code), weakref.ref(source.tree_of(text).body[0])
+    monkeypatch.setattr(source, "KEEP_TREES_S", 600)
+    source.drop_old_trees()
+    assert rest_of_the_file()
+
+    monkeypatch.setattr(source, "KEEP_TREES_S", 0)
+    stepwise.wrap(row(lambda state: {}).compile()).invoke(GIVEN)
+    assert not rest_of_the_file() and node_of(code) is node
