@@ -139,6 +139,8 @@ class Lookup:
                 entry.cancel()
         finally:
             self._close(entry.value if entry else None, error)
+            if entry and entry.stream and entry.released:
+                entry.stream.items.clear()
 
     def _close(self, value: Any, error: BaseException | None) -> None:
         span = self.span
@@ -150,6 +152,8 @@ class Lookup:
                 spans.copy_work(entry, span)
                 span.how = "early" if entry.early else "direct"
                 entry.span = span
+            if self.arrival.own:  # any timer or connection made in the call keeps its context, and so its entry
+                entry.value = None
         spans.end(self.here, self.request, span, value, error)
 
 

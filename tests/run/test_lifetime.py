@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import gc
 import sys
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +17,7 @@ import stepwise
 from stepwise.trace import recorder
 from tests.support.harness import asynchronous, invoked
 from tests.support.server import server
-from tests.support.steps import aask, ask, library, row, say, search
+from tests.support.steps import aask, ask, library, llm, row, say, search
 from tests.support.watching import GIVEN, on_loop, watch
 
 user = contextvars.ContextVar("user")
@@ -138,6 +140,26 @@ def test_a_second_run_takes_nothing_from_the_first(way, first_run_fails):
 def test_the_table_is_dropped_at_a_pause(same):
     seen = same(row(book, lambda state: {"a": interrupt("go on?")}, book), resume=["yes"])
     assert [request.leg for request in seen.traffic.log] == [0, 1]
+
+
+@pytest.mark.parametrize(("options", "together"), [({"call_ahead": False, "merge": False}, ""), ({}, "a b")])
+def test_a_context_that_outlives_its_stream_keeps_none_of_the_chunks(options, together, monkeypatch):
+    """A timer or a connection keeps the context that it was made in. Chunks held there would slow the collector."""
+    contexts, chunks, convert = [], [], type(llm)._convert_chunk_to_generation_chunk
+
+    def converting(*args):
+        contexts.append(contextvars.copy_context())
+        chunks.append(weakref.ref(chunk := convert(*args)))
+        return chunk
+
+    monkeypatch.setattr(type(llm), "_convert_chunk_to_generation_chunk", converting)
+    graph = stepwise.wrap(row(say("a"), say("b")).compile(), early_steps=False, early_tools=False, **options)
+    server.expect(together=together)
+    with recorder.listen() as traces:
+        list(graph.stream(GIVEN, stream_mode="messages"))
+    gc.collect()
+    assert any(span.how == "early" for span in traces[0].spans) == bool(together)
+    assert chunks and not any(chunk() for chunk in chunks)
 
 
 @asynchronous
