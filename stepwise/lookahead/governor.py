@@ -25,6 +25,7 @@ from stepwise.runtime import clock, forks
 SATURATED = 0.85
 SURGE_RUNS, SURGE_CORES = 5, 2.0  # the last so many runs arrived at a rate that would need so many cores
 SURE_SURGE_RUNS = 10  # five come that close together by chance. Shedding a run for those only makes it the slowest
+BUSY_SURGE_CORES = 1.0  # a busy process has no room for that many arrivals even if they need only this
 PEAK_S = 3.0
 UNHURRIED = 0.7  # below this CPU use, a run's duration is not stretched by waiting for the GIL
 WINDOW_S = 0.2
@@ -128,13 +129,13 @@ class Governor:
     def saturated(self) -> bool:
         return self.runs > 1 and self.load() >= SATURATED
 
-    def surging(self, runs: int = SURGE_RUNS) -> bool:
+    def surging(self, runs: int = SURGE_RUNS, cores: float = SURGE_CORES) -> bool:
         with self._lock:
             if min(self.runs, len(self._arrivals)) < runs:
                 return False
             (since, _), *later = list(self._arrivals)[-runs:]
             needed_s = sum(cpu_s for _, cpu_s in later) / self.core_share.value
-            return needed_s > SURGE_CORES * (clock.monotonic() - since)
+            return needed_s > cores * (clock.monotonic() - since)
 
     def allows(self, costs: Costs, *, probing: bool, late: bool = False) -> bool:
         """Whether a graph's look-ahead is worth its CPU now. A probe, made to measure that, needs only some room.
@@ -142,7 +143,7 @@ class Governor:
         So does a run that is `late`, having waited for a surge to end, since less is left for it to gain.
         """
         load = self.load() if self.runs > 1 else 0.0  # one run alone delays no other
-        if load >= BUSY and (late or self.surging(SURE_SURGE_RUNS)):
+        if load >= BUSY and (late or self.surging(SURE_SURGE_RUNS, BUSY_SURGE_CORES)):
             return False
         probing |= costs.samples < TRIAL_RUNS * costs.span / 2
         return load < BUSY if probing and not pays(costs, load) else pays(costs, load)

@@ -131,6 +131,18 @@ def test_a_few_runs_that_come_together_by_chance_are_not_shed_but_a_burst_is():
     assert allowed == [True] * 9 + [False]
 
 
+@pytest.mark.parametrize(("cores", "allowed"), [(0.8, True), (1.5, False)])
+def test_a_busy_process_sheds_once_its_arrivals_need_more_than_its_core(cores, allowed):
+    costs, gap_s = Costs(demand=0.06, plain_cpu_s=20 * cores, spent_s=0.03, saved_s=2.0, samples=99), 20
+    try:
+        for _ in range(10):
+            clock.skip(gap_s)
+            GOVERNOR.enter(costs)
+        assert GOVERNOR.allows(costs, probing=False) == allowed
+    finally:
+        clock.skip(-10 * gap_s)
+
+
 def test_one_costly_run_counts_for_little_and_many_count_in_full():
     costs, seen = Costs(spent_s=0.03, saved_s=2.0, samples=99), []
     for _ in range(20):
