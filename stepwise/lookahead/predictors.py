@@ -131,10 +131,12 @@ class Predictors:
         has_one_step = len(self.run.root.nodes.keys() - {START}) == 1  # so for it, later means never
         self._put_off = affordable and may_wait and GOVERNOR.surging(SURE_SURGE_RUNS if has_one_step else SURGE_RUNS)
         self.short_of_cpu = not (affordable or self.run.settings.learn) and self._reason is ahead.SHED
+        if affordable:  # even if it is put off, or every run of the surge would find a look due
+            self.record.last_look = self.record.runs
         if self._put_off:
             self._reason = ahead.SHED
         elif affordable:
-            self._reason, self._woke_late, self.record.last_look = None, late, self.record.runs
+            self._reason, self._woke_late = None, late
             self._scout = _scheduler_for(self.run)(self.run, self.record, self._calls, self.launcher)
             self._hear_the_scout()
 
@@ -260,7 +262,8 @@ class Predictors:
         saved_s = _saved_s(calls)
         for other in others:
             spent_s, saved_s = spent_s + other.spent_s, saved_s + other.saved_s
-        predicted = finished and bool(scout or others) and not self._shed
+        learnt = bool(others) and self.run.settings.mode != "observe"  # there, the scout's cost sets the sampling
+        predicted = finished and (scout is not None or learnt) and not self._shed
         planned = scout is not None and scout.planner.follower is not None
         GOVERNOR.leave(
             self._seat, spent_s=spent_s, saved_s=saved_s, predicted=predicted, finished=finished, planned=planned

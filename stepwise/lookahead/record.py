@@ -41,7 +41,7 @@ class GraphRecord:
     def __init__(self) -> None:
         self.costs = Costs()
         self.runs = 0  # that have begun
-        self.last_look = 0  # the number of the last that the scout read
+        self.last_look = 0  # the number of the last that the scout was given
         self.planned = False  # that one followed a plan to its end
         self.rest = Rest()
         self.last_rehearsal = 0  # the number of the last run that was considered for a rehearsal

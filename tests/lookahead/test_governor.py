@@ -236,6 +236,23 @@ def test_and_every_run_only_once_that_is_known_to_be_cheap(samples, due):
     assert observed.sample_is_due() == due
 
 
+def test_runs_that_only_the_learner_watches_do_not_make_observing_look_cheap(monkeypatch):
+    monkeypatch.setattr(record, "CHEAP_TO_OBSERVE_S", 60)
+    graph = stepwise.wrap(TWO.compile(), mode="observe")
+    runs = [watch(graph, "invoke", unhurried=True) for _ in range(7)]
+    assert [bool(seen.traces[0].scout_ms) for seen in runs] == [True] * 3 + [False] * 4
+
+
+def test_a_sample_that_a_surge_puts_off_is_not_taken_again_by_the_runs_after_it(monkeypatch):
+    monkeypatch.setattr(record, "OBSERVED_AT_FIRST", 0)
+    graph = stepwise.wrap(TWO.compile(), mode="observe")
+    graph.channels.record = record.GraphRecord()
+    graph.channels.record.runs = record.FEWEST_RUNS_BETWEEN_LOOKS
+    for _ in range(5):
+        GOVERNOR.enter(Costs(demand=0.0, plain_cpu_s=20))
+    assert codes(watch(graph, "invoke")) == {"shed"} and not graph.channels.record.sample_is_due()
+
+
 def test_no_run_and_no_early_call_has_a_thread_of_its_own(monkeypatch):
     monkeypatch.setattr(governor, "pays", lambda costs, load: True)
     monkeypatch.setattr("stepwise.runtime.threads.IDLE_S", 60)
