@@ -118,7 +118,9 @@ class _Chooser:
         usual = {name for name, share in self._shares.items() if share >= USUAL_SHARE}
         finished = [run for run in graph.runs if run.trace.status in ("ok", "paused")][-MAX_REPLAYS:]
         shapes = [RunShape(run.trace) for run in finished]
-        self._runs = [ReplayedRun(run, graph.settings.home, usual, shapes) for run in finished]
+        observed = [run.trace for run in graph.runs if run.trace.mode == "observe" and run.trace.scout_ms]
+        sampled = [*map(RunShape, observed[-MAX_REPLAYS:])]
+        self._runs = [ReplayedRun(run, graph.settings.home, usual, shapes, sampled) for run in finished]
         self._total_ms = median(run.trace.total_ms for run in finished)
         self._given: Options = frozenset()
         self._sites: dict[Option, str | None] = {}

@@ -58,12 +58,21 @@ class ReplayedRun:
     Fields:
         rehearsal: that of its shape, if one is stored.
         _alike: the spans of each run of its shape. On a busy machine only some show what can go early.
+        _observed: by span, the needs that `observe` mode found in each run of its shape that it sampled.
         _usual: the spans of the calls that most runs make, which are the ones that a guess would send.
     """
 
-    def __init__(self, run: AnalysedRun, home: Path, usual: set[Hashable], shapes: list[RunShape]) -> None:
+    def __init__(
+        self, run: AnalysedRun, home: Path, usual: set[Hashable], shapes: list[RunShape], sampled: list[RunShape]
+    ) -> None:
         self.run, self._shape = run, RunShape(run.trace)
         self._alike = [each.spans for each in shapes if each.name == self._shape.name]
+        self._observed: dict[int, list[Needs]] = {}
+        for each in sampled:
+            if each.name == self._shape.name:
+                found = {span.id: span.needs for span in each.spans if span.needs and not span.pattern}
+                for span_id, needs in self._shape.restored(each.stored(found)).items():
+                    self._observed.setdefault(span_id, []).append(needs)
         self.rehearsal = rehearsals.load(home, self._shape)
         self._usual = {span_id for span_id, name in call_names(run).items() if name in usual}
         self._replays: dict[Options, _Times] = {}
@@ -116,23 +125,23 @@ class ReplayedRun:
         if SPECULATE in options:
             needs |= {span: own for span, own in self._rehearsed(options, guessing=True).items() if span in self._usual}
         # With the answers in hand, the scout may have seen more than its rehearsal did.
-        observed = self.run.trace.mode == "observe"
         for span in spans:
             if span.how == "merged" or (span.how == "early" and not needs.get(span.id)):
                 needs[span.id] = span.needs
             elif own := needs.get(span.id):
                 needs[span.id] = self._borne_out(span, own)
-            elif observed and not span.pattern:
-                needs.setdefault(span.id, span.needs)
+            elif span.id not in needs and span.id in self._observed:
+                needs[span.id] = self._observed[span.id][-1]
         return needs
 
     def _borne_out(self, span: Span, needs: Needs) -> Needs:
-        """A call's needs, without those that it was seen not to wait for."""
+        """A call's needs, without those that it was seen not to wait for, or observed not to need."""
         at = self._shape.positions
         seen = [(spans, spans[at[span.id]]) for spans in self._alike]
         early = [(spans, own) for spans, own in seen if own.how == "early" and (own is span or not own.guessed)]
         after = [each for each in needs.after if all(spans[at[each]].end_ms <= own.start_ms for spans, own in early)]
-        return Needs(after, needs.since)
+        from_the_start = [each.after for each in self._observed.get(span.id, ()) if each.since is None]
+        return Needs([each for each in after if all(each in found for found in from_the_start)], needs.since)
 
     def _variant(self, options: Options, guessing: bool) -> Variant:
         """The variant with the most of the chosen functions, and no other."""

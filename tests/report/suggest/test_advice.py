@@ -11,6 +11,7 @@ import typer
 from stepwise import StepwiseError
 from stepwise.cli.app import app
 from stepwise.report.audit import audit
+from stepwise.report.audit.graph_runs import MAX_REPLAYS
 from stepwise.report.suggest import suggest
 from stepwise.report.suggest.accepting import accept
 from stepwise.report.suggest.suggestion import Suggestion
@@ -100,6 +101,21 @@ def test_a_guess_is_not_credited_with_what_went_early_without_one_in_any_run(hom
     rehearsals.save(home, shape, rehearsals.Rehearsal(1, "", [], variants))
     assert [each.id for each in advice(late, late).suggestions] == ["speculate"]
     assert advice(late, late, early).suggestions == []
+
+
+def test_nor_with_what_observe_mode_found_could_go_without_one_in_any_sampled_run(home):
+    unsampled, sampled, held = (Run(mode="observe") for _ in range(3))
+    for run in (unsampled, sampled, held):
+        first, second = run.asking("one", 0, 100), run.asking("two", 100, 200)
+    sampled.trace.scout_ms, sampled.trace.spans[-1].needs = 5, Needs()
+    held.trace.scout_ms, held.trace.spans[-1].needs = 5, Needs([], since=second.parent)
+    shape = rehearsals.RunShape(sampled.trace)
+    plain = rehearsals.Variant([], False, shape.stored({second.id: Needs([first.id])}))
+    guessing = rehearsals.Variant([], True, shape.stored({second.id: Needs()}))
+    rehearsals.save(home, shape, rehearsals.Rehearsal(1, "", [], [plain, guessing]))
+    assert [each.id for each in advice(held, unsampled).suggestions] == ["speculate"]
+    found = advice(sampled, held, *[unsampled] * MAX_REPLAYS)
+    assert found.suggestions == [] and "alone saves 100 ms" in found.notes[0]
 
 
 def test_a_pattern_answers_for_every_request_that_it_would_match(rehearsed):
