@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CellType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -61,6 +61,7 @@ class Frame:
         self.comprehension = self.is_async = False
         self.awaited: Any = None  # the expression that the latest `await` applies to
         self.calling: Any = None  # the expression of the latest call
+        self.statement: Any = None  # the latest that it began
         self.live: Live | None = None
         self.returns: Exit | None = None
         self.loops: list[tuple[Exit, Exit]] = []  # where `break` and `continue` land
@@ -128,6 +129,16 @@ class Frame:
     def mangled(self, name: str) -> str:
         private = self.owner and name.startswith("__") and not name.endswith("__")
         return f"_{self.owner.lstrip('_')}{name}" if private and self.owner else name
+
+
+def are_at(frames: Sequence[Frame], place: tuple[str, int]) -> bool:
+    """Whether they have got to this line of the real run's stack. A line in none of their functions tells nothing."""
+
+    def covers(node: Any) -> bool:
+        return bool(node and node.lineno <= place[1] <= node.end_lineno)
+
+    around = [frame for frame in frames if frame.file == place[0] and covers(frame.node)]
+    return not around or any(covers(frame.statement) or covers(frame.calling) for frame in around)
 
 
 def _pair(heap: Heap, pairs: list[tuple[Any, Any]]) -> None:

@@ -26,6 +26,7 @@ from stepwise.scout.concrete import NeedsWalk
 from stepwise.scout.evaluator import Evaluator
 from stepwise.scout.exits import Exit, Jump
 from stepwise.scout.frames import Frame
+from stepwise.scout.kinds import SCALARS
 from stepwise.scout.values import MISSING, NOTHING, NotUnderstood, Raised, Unknown
 
 
@@ -33,6 +34,7 @@ def run_block(f: Frame, body: list[ast.stmt]) -> None:
     r = f.evaluator
     for node in body:
         r.spend()
+        f.statement = node
         if f.live and (node.end_lineno or 0) < f.live.line:
             _run_behind(f, node)
         elif r.tape:
@@ -63,6 +65,7 @@ def _run_behind(f: Frame, node: ast.stmt) -> None:
     for name, value in list(r.heap.read(f.variables, MISSING).items()) if r.locals.handed_over != handed else ():
         if f.live and name in f.live.variables and _never_known(r, value):
             f.store(name, f.live.variables[name])
+            r.found.borrowed = True
 
 
 def _forget_targets(f: Frame, node: ast.stmt) -> None:
@@ -92,7 +95,7 @@ def assign(f: Frame, target: ast.expr, value: Any) -> None:
             assign(f, part.value if isinstance(part, ast.Starred) else part, element)
         return
     if f.live and target.lineno < f.live.line and _never_known(r, value):
-        value = _real_value(f, target, value)
+        value, r.found.borrowed = _real_value(f, target, value), True
     if isinstance(target, ast.Name):
         f.store(target.id, value)
     else:
@@ -188,7 +191,10 @@ def _for(f: Frame, node: ast.For | ast.AsyncFor) -> None:
         live, f.live = f.live, None  # the real run's value is that of a later iteration
         assign(f, node.target, element)
         f.live = live
+        another_turn = live and _is_another_turn(f, node.target)
         _iterate(f, node.body, leave)
+        if another_turn and f.live is None and r.found.borrowed:  # it took over here, so its next items are wrong
+            calling.not_understood(r, None, "a loop whose earlier turns depended on values that are gone")
 
     def loop() -> None:
         expressions.locate(f, node.iter)
@@ -197,6 +203,14 @@ def _for(f: Frame, node: ast.For | ast.AsyncFor) -> None:
         run_block(f, node.orelse)
 
     r.land(leave, loop)
+
+
+def _is_another_turn(f: Frame, target: ast.expr) -> bool:
+    """Whether a `for` loop's variables show that the real run is at another item."""
+    assert f.live
+    names = [node.id for node in ast.walk(target) if isinstance(node, ast.Name) and node.id in f.live.variables]
+    pairs = [(f.load(name), f.live.variables[name]) for name in names]
+    return any(type(own) in SCALARS and type(real) in SCALARS and own != real for own, real in pairs)
 
 
 def _while(f: Frame, node: ast.While) -> None:

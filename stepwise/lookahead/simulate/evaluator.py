@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import dropwhile
 from typing import Any, NamedTuple, TypeVar, cast
 
 from langchain_core.messages import AIMessage
@@ -36,6 +37,7 @@ from stepwise.run.state import ActualCall
 from stepwise.scout import calling
 from stepwise.scout.evaluator import Evaluator
 from stepwise.scout.findings import Hold, Obstacle, PredictedCall, Site
+from stepwise.scout.frames import are_at
 from stepwise.scout.state import Position, ResultsMark, StateRecord, overriding
 from stepwise.scout.values import MISSING, Awaitable, Needs, OverBudget, Raised, Unknown
 from stepwise.settings import scopes
@@ -343,17 +345,13 @@ class RunEvaluator(Evaluator):
         """The real call that this one is, if the real run has got this far."""
         if self.task.running is None or (self.flow.doubts and not self.only_parked()):
             return None
-        waiting = [made for made in self.task.running.step.calls if made not in self.task.matched]
-        if request.key:
+        waiting = self._unmatched(self.task.running)
+        following = next((made for made in waiting if not made.nested and made.request.kind == request.kind), None)
+        misled = self.found.borrowed and self.position.live  # it may have another call's key, or no call's
+        by_place = (misled or not request.key) and not self.mode.concurrent
+        made = following if by_place and following and self._came_this_way(following) else None
+        if request.key and not made:
             made = next((made for made in waiting if made.request.key == request.key), None)
-        else:  # its arguments are not known, so only its source line can tell
-            made = next((made for made in waiting if not made.nested and made.request.kind == request.kind), None)
-            here = made and (
-                any(map(self.location.site.covers, self.tracker.places.get(made, ())))
-                if self.location.site
-                else not self.tracker.places.get(made, ())
-            )
-            made = made if here and not self.mode.concurrent else None
         if made:
             self.task.matched.add(made)
             self.passed()
@@ -361,6 +359,19 @@ class RunEvaluator(Evaluator):
                 self.task.running.resumed_from = checkpoint
                 self._resume(checkpoint.pristine, checkpoint.variables)
         return made
+
+    def _unmatched(self, running: TrackedStep) -> list[ActualCall]:
+        """The real calls that this one may be. Once past the checkpoint, it is none of those before that."""
+        calls, checkpoint = list(running.step.calls), running.checkpoint
+        if checkpoint and checkpoint.frames and not (self.position.live or self.mode.concurrent):
+            calls = list(dropwhile(lambda made: made is not checkpoint.call, calls))
+        return [made for made in calls if made not in self.task.matched]
+
+    def _came_this_way(self, made: ActualCall) -> bool:
+        """Whether a real call was made at this source line, and through the same lines of the functions around it."""
+        places, site = self.tracker.places.get(made, ()), self.location.site
+        is_here = any(map(site.covers, places)) if site else not places
+        return is_here and all(are_at(self.location.frames, place) for place in places)
 
     def passed(self) -> None:
         """The real run is at this point, so nothing evaluated so far in its step stands in the way."""
@@ -371,8 +382,11 @@ class RunEvaluator(Evaluator):
             self.position.hold = Hold()
         if not self.mode.concurrent:
             skipped = Obstacle.of(reasons.SKIPPED, self.location.step, self.location.site)
-            for call in self.found.calls:
-                call.held = call.held or (None if call.made or call.concurrent else skipped)
+            for call in [call for call in self.found.calls if not (call.made or call.concurrent)]:
+                call.held = call.held or skipped
+                if self.found.borrowed:  # its key may be that of a call to come, whose entry it must not take
+                    self.results.claimed -= {call.entry}
+                    call.request.key = call.entry = None
 
     def _resume(self, pristine: Any, variables: Any) -> None:
         heap = self.heap

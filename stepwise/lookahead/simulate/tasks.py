@@ -236,11 +236,14 @@ def _record_analysis(r: RunEvaluator, real: Step, found: list[StepAnalysis], *, 
         for call in calls
         if not call.made and call.request.key and call.certain and call.site and not call.concurrent
     ]
+    # A borrowed value may have led down a branch that the real run did not take, unless its calls bear that way out.
+    borrowed, checkpoint = any(analysis.borrowed for analysis in found), r.tracker.of(real).checkpoint
     astray = strays and (
         not excused
+        or (borrowed and checkpoint and checkpoint.call in strays)
         or any(
             call.site and call.site.covers(p)
-            for call in expected
+            for call in (calls if borrowed else expected)
             for m in strays
             for p in r.tracker.places.get(m, [])[:1]
         )
