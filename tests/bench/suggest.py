@@ -51,7 +51,7 @@ def runs(load, count, **settings):
 
 def measured(load, suggestions):
     """The median seconds with these accepted, in a folder and a home of their own, and the last result."""
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, chdir(folder):
         accept(suggestions)
         times, result = runs(load, WARM_UP + TIMED, home=folder)
     return median(times[WARM_UP:]), result
@@ -104,7 +104,7 @@ def main():
             os.environ[args.url_variable] = server.stdout.readline().decode().strip()
             for load in workloads(args.module.resolve()):
                 if not args.only or load.name in args.only:
-                    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+                    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, chdir(folder):
                         held.append(judge(load, args.mode, folder))
         finally:
             server.kill()
