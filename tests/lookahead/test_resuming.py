@@ -154,6 +154,27 @@ def test_no_request_is_sent_that_the_step_does_not_make(step):
     compare("ainvoke" if step is pages_in_an_async_step else "invoke", row(step), unhurried=True)
 
 
+def batches(state):
+    notes = []
+    for site in "abc":
+        page = search(f"page{site} {state['question']}")
+        notes += [each.content for each in llm.batch([f"a {site} {page}", f"b {page}"])]
+    return {"a": ask(f"h {len(notes)}")}
+
+
+async def async_batches(state):
+    notes = []
+    for site in "abc":
+        page = search(f"page{site} {state['question']}")
+        notes += [each.content for each in await llm.abatch([f"a {site} {page}", f"b {page}"])]
+    return {"a": await aask(f"h {len(notes)}")}
+
+
+@pytest.mark.parametrize(("way", "step"), [("invoke", batches), ("ainvoke", async_batches)])
+def test_nor_where_each_turn_makes_several_calls_at_once(way, step):
+    compare(way, row(step), unhurried=True, parallel=True)
+
+
 @pytest.mark.parametrize("mode", ["on", "observe"])
 def test_the_trace_does_not_say_that_a_later_turns_call_could_have_gone_with_the_first(mode):
     graph = stepwise.wrap(row(prompts_made_of_the_page_alone).compile(), mode=mode)
@@ -171,6 +192,7 @@ LINES = [
     "notes.append(ask(f'f {site}'))",
     "notes.append(ask('f again'))",
     "notes.append(note_on(site, state))",
+    "notes += [each.content for each in llm.batch([f'a {site} {page}', f'b {page}'])]",
     "notes.append(ask(f'e {notes[-1:]}'))",
     "if 'pageb' in page[0]: continue",
     "if 'pagea' not in page[0]: notes.append(ask(f'g {site}'))",
@@ -191,4 +213,4 @@ def test_nor_in_a_generated_loop(seed, tmp_path):
     lines = ["notes, sites, question = [], list('abce'), state['question']", dice.choice(LOOPS)]
     lines += [f"    {line}" for line in body] + [f"return {{'a': {dice.choice(ENDS)}}}"]
     module = load(tmp_path / "generated.py", "\n    ".join([PRELUDE, *lines]))
-    compare("invoke", row(module.step), unhurried=True)
+    compare("invoke", row(module.step), unhurried=True, parallel=True)

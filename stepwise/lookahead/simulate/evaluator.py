@@ -382,9 +382,10 @@ class RunEvaluator(Evaluator):
             self.position.hold = Hold()
         if not self.mode.concurrent:
             skipped = Obstacle.of(reasons.SKIPPED, self.location.step, self.location.site)
-            for call in [call for call in self.found.calls if not (call.made or call.concurrent)]:
+            borrowed = self.found.borrowed  # then even a call of a task that may still be running is not to be trusted
+            for call in [call for call in self.found.calls if not call.made and (borrowed or not call.concurrent)]:
                 call.held = call.held or skipped
-                if self.found.borrowed:  # its key may be that of a call to come, whose entry it must not take
+                if borrowed:  # its key may be that of a call to come, whose entry it must not take
                     self.results.claimed -= {call.entry}
                     call.request.key = call.entry = None
 
