@@ -158,7 +158,7 @@ class StepAnalysis:
     unsure: bool = False  # history cannot say which way one of its undecided branches goes
     personal: bool = False  # it prints, or uses the config or a context variable, so no other call can stand in for it
     forked: bool = False  # one of its branches was undecided
-    borrowed: bool = False  # it took a value from the real run's variables, which may be that of a later turn of a loop
+    borrowed: bool = False  # it took a value from the real run's variables, perhaps a later iteration's
     reads: set[Any] | None = None  # the keys of the state that it looks up, if it was evaluated to its end
     emits: int = 0  # how many things it runs that report to callbacks, itself included if it is a step
 

@@ -191,10 +191,10 @@ def _for(f: Frame, node: ast.For | ast.AsyncFor) -> None:
         live, f.live = f.live, None  # the real run's value is that of a later iteration
         assign(f, node.target, element)
         f.live = live
-        another_turn = live and _is_another_turn(f, node.target)
+        another_iteration = live and _is_another_iteration(f, node.target)
         _iterate(f, node.body, leave)
-        if another_turn and f.live is None and r.found.borrowed:  # it took over here, so its next items are wrong
-            calling.not_understood(r, None, "a loop whose earlier turns depended on values that are gone")
+        if another_iteration and f.live is None and r.found.borrowed:  # it took over here, so the next items are wrong
+            calling.not_understood(r, None, "a loop whose earlier iterations depended on values that are gone")
 
     def loop() -> None:
         expressions.locate(f, node.iter)
@@ -205,7 +205,7 @@ def _for(f: Frame, node: ast.For | ast.AsyncFor) -> None:
     r.land(leave, loop)
 
 
-def _is_another_turn(f: Frame, target: ast.expr) -> bool:
+def _is_another_iteration(f: Frame, target: ast.expr) -> bool:
     """Whether a `for` loop's variables show that the real run is at another item."""
     assert f.live
     names = [node.id for node in ast.walk(target) if isinstance(node, ast.Name) and node.id in f.live.variables]

@@ -1,6 +1,6 @@
 """A step that the scout picks up from the real run's variables goes on from the place where the real run is.
 
-Those variables hold the values of the latest turn of a loop, so in the scout's earlier turns they give other prompts.
+Those variables hold the values of a loop's latest iteration, so in the scout's earlier ones they give other prompts.
 """
 
 import os
@@ -65,7 +65,7 @@ def a_name_that_is_used_again(state):
     return {"a": ask(f"d {first} {second}")}
 
 
-def a_guard_in_the_last_turn(state):
+def a_guard_in_the_last_iteration(state):
     notes = []
     for site in "abc":
         page = search(f"page{site} {state['question']}")
@@ -75,7 +75,7 @@ def a_guard_in_the_last_turn(state):
     return {"a": ask(f"d {state['question']}")}
 
 
-def a_turn_that_is_skipped(state):
+def a_iteration_that_is_skipped(state):
     notes = []
     for site in "abce":
         page = search(f"page{site} {state['question']}")
@@ -95,7 +95,7 @@ def a_value_that_holds_nothing_back(state):
     return {"a": ask("d " + " ".join(notes))}
 
 
-def a_break_in_a_later_turn(state):
+def a_break_in_a_later_iteration(state):
     notes = []
     for site in "abce":
         page = search(f"page{site} {state['question']}")
@@ -114,7 +114,7 @@ def a_helper_that_is_also_called_after_the_loop(state):
     return {"a": ask(f"d {page}") + ask(f"h {len(notes)}")}
 
 
-def a_call_that_one_turn_leaves_out(state):
+def a_call_that_one_iteration_leaves_out(state):
     notes, sites = [], list("abce")
     while sites and (site := sites.pop(0)):
         page = search(f"page{site} {state['question']}")
@@ -139,12 +139,12 @@ STEPS = [
     a_helper_in_a_comprehension,
     a_helper_on_three_lines,
     a_name_that_is_used_again,
-    a_guard_in_the_last_turn,
-    a_turn_that_is_skipped,
+    a_guard_in_the_last_iteration,
+    a_iteration_that_is_skipped,
     a_value_that_holds_nothing_back,
-    a_break_in_a_later_turn,
+    a_break_in_a_later_iteration,
     a_helper_that_is_also_called_after_the_loop,
-    a_call_that_one_turn_leaves_out,
+    a_call_that_one_iteration_leaves_out,
     pages_in_an_async_step,
 ]
 
@@ -171,12 +171,12 @@ async def async_batches(state):
 
 
 @pytest.mark.parametrize(("way", "step"), [("invoke", batches), ("ainvoke", async_batches)])
-def test_nor_where_each_turn_makes_several_calls_at_once(way, step):
+def test_nor_where_each_iteration_makes_several_calls_at_once(way, step):
     compare(way, row(step), unhurried=True, parallel=True)
 
 
 @pytest.mark.parametrize("mode", ["on", "observe"])
-def test_the_trace_does_not_say_that_a_later_turns_call_could_have_gone_with_the_first(mode):
+def test_the_trace_does_not_say_that_a_later_iterations_call_could_have_gone_with_the_first(mode):
     graph = stepwise.wrap(row(prompts_made_of_the_page_alone).compile(), mode=mode)
     assert [span.needs for span in watch(graph, "invoke", unhurried=True).spans("model")[:3]] == [None] * 3
 
